@@ -19,6 +19,7 @@ vector_utils = extras.require("gymnasium.vector.utils", "pettingzoo")
 
 # In the table's attrs: the agents' names, in the order of the agent axis.
 _AGENTS = "agents"
+_WITHOUT_STATE = "To record without the state, pass state=False."
 
 
 class _Moment(NamedTuple):
@@ -35,7 +36,7 @@ class JointTable:
         agents: The agents that are in the game. It is empty while nothing is being recorded.
     """
 
-    def __init__(self, env: Any, store: Store, *, has_infos: bool) -> None:
+    def __init__(self, env: Any, store: Store, *, has_infos: bool, has_state: bool) -> None:
         self._env, self._has_infos = env, has_infos
         self._possible_agents = agents = list(getattr(env, "possible_agents", ()))
         names = [str(agent) for agent in agents]
@@ -62,7 +63,7 @@ class JointTable:
         env_id = getattr(env, "metadata", {}).get("name")
         spaces = self._obs.space, self._actions.space
         self._recording = Recording(store, env_id, *spaces, {_AGENTS: names})
-        self._has_state = True
+        self._states = _States(env, is_wanted=has_state)
         self.agents: list[Any] = []
         self._moment = _Moment(None, None)
 
@@ -90,9 +91,9 @@ class JointTable:
             self._begin_episode(remaining, observations, game, meta)
             return
         acting, before = set(self.agents), self._moment
-        after = self._observed(remaining, observations)
         # A time limit leaves an agent's next observation a value, though the agent acts no more.
         survivors = {*remaining, *(agent for agent in acting if not terminations.get(agent))}
+        after = self._observed(remaining, observations, is_terminal=not survivors)
         more = {
             "alive": self._mask(acting),
             "next_alive": self._mask(survivors & observations.keys()),
@@ -125,10 +126,12 @@ class JointTable:
         meta: Mapping[str, Any],
     ) -> None:
         self._recording.begin([0], meta, **game)
-        self._moment = self._observed(agents, observations)
+        self._moment = self._observed(agents, observations, is_terminal=not agents)
         self.agents = agents
 
-    def _observed(self, agents: Sequence[Any], observations: Mapping[Any, Any]) -> _Moment:
+    def _observed(
+        self, agents: Sequence[Any], observations: Mapping[Any, Any], *, is_terminal: bool
+    ) -> _Moment:
         if unknown := [agent for agent in agents if agent not in self._obs.agents]:
             raise SchemaError(
                 f"Agent {validation.listed(unknown)} is not in env.possible_agents, so a joint row "
@@ -139,23 +142,7 @@ class JointTable:
                 f"Agent {validation.listed(unseen)} is in env.agents but got no observation. Make "
                 "the environment give one, or record without joint."
             )
-        return _Moment(self._obs.stored(observations), self._state())
-
-    def _state(self) -> Any:
-        if not self._has_state:
-            return None
-        try:
-            state = self._env.state()
-        except (NotImplementedError, AttributeError, TypeError) as error:
-            # PettingZoo's default method raises AttributeError where there is no `metadata`, and
-            # environments that follow its tutorial replace the method by a dict.
-            if not isinstance(error, NotImplementedError) and _has_state_method(
-                self._env.unwrapped
-            ):
-                raise
-            self._has_state = False
-            return None
-        return nested.mapped(lambda leaf: np.array(from_tensor(leaf)), state)
+        return _Moment(self._obs.stored(observations), self._states.now(is_terminal=is_terminal))
 
     def _mask(self, agents: set[Any]) -> Any:
         return np.array([agent in agents for agent in self._possible_agents])
@@ -199,11 +186,44 @@ class _JointColumn:
         return np.array(parts)  # The usual case, without the checks of `mapped`.
 
 
-def _has_state_method(env: Any) -> bool:
-    """Whether the environment has a `state()` other than PettingZoo's default."""
-    defaults = pettingzoo.ParallelEnv.state, pettingzoo.AECEnv.state
-    method = getattr(env, "state", None)
-    return callable(method) and getattr(method, "__func__", None) not in defaults
+class _States:
+    """Takes copies of an environment's `state()`. They are None if it has no state."""
+
+    def __init__(self, env: Any, *, is_wanted: bool) -> None:
+        self._env, self._has_state = env, is_wanted
+        self._first: Any = None
+
+    def now(self, *, is_terminal: bool) -> Any:
+        """The present state. As for an observation, an unknown terminal one is zeros."""
+        if not self._has_state:
+            return None
+        try:
+            state = self._env.state()
+        except Exception as error:
+            if is_terminal and self._first is not None:  # As in multiwalker, after a fall.
+                return nested.mapped(np.zeros_like, self._first)
+            if self._first is not None or not self._means_no_state(error):
+                raise UsageError(f"env.state() raised {error!r}. {_WITHOUT_STATE}") from error
+            state = None
+        if state is None and self._first is None:
+            self._has_state = False
+            return None
+        state = nested.mapped(lambda leaf: np.array(from_tensor(leaf)), state)
+        self._first = state if self._first is None else self._first
+        shapes, expected = ([leaf.shape for leaf in nested.leaves(x)] for x in (state, self._first))
+        if shapes != expected:
+            raise SchemaError(
+                f"env.state() has changed its shape from {expected} to {shapes}. {_WITHOUT_STATE}"
+            )
+        return state
+
+    def _means_no_state(self, error: Exception) -> bool:
+        # PettingZoo's default method raises AttributeError where there is no `metadata`, and
+        # environments that follow its tutorial replace the method by a dict.
+        defaults = pettingzoo.ParallelEnv.state, pettingzoo.AECEnv.state
+        method = getattr(self._env.unwrapped, "state", None)
+        is_own = callable(method) and getattr(method, "__func__", None) not in defaults
+        return isinstance(error, NotImplementedError) or not is_own
 
 
 def _can_stack(spaces: Mapping[Any, Any]) -> bool:

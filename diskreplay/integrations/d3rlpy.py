@@ -1,6 +1,7 @@
 """A dataset for d3rlpy's `fit`, which stays on disk."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, reduce
 from operator import getitem
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -24,6 +25,7 @@ from diskreplay.sampling import misnamed_columns
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
+from diskreplay.segment.paths import Keys, shown_path
 from diskreplay.store.store import Store, handle_of
 
 if TYPE_CHECKING:
@@ -38,7 +40,8 @@ _REWARDS_AT_ONCE = 1 << 20
 # d3rlpy's encoder of pixels takes no shorter side. A smaller array, such as a grid world's, goes to
 # an encoder of the user's, which may rely on the stored order of the axes.
 _SHORTEST_SIDE = 36
-_MOST_CHANNELS = 4
+
+_Transform = Callable[[Array], Any]
 
 
 class _Lazy(Sequence[Any]):
@@ -64,7 +67,8 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         obs: The observation, or parts of it such as "obs/state". Several arrays make a tuple,
             in the order of these names, and within one name in that of `store.schema`.
         obs_transform: Gets each array of the observation, with a leading axis of steps, and returns
-            what d3rlpy is to see. By default, frames of at least 36x36 get their channels first.
+            what d3rlpy is to see. A dict has a function for some of the names in `obs`. By default,
+            frames of at least 36x36 get their channels first.
     """
 
     def __init__(
@@ -73,11 +77,8 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         *,
         episodes: Any = None,
         obs: Sequence[str] = ("obs",),
-        obs_transform: Callable[[Array], Any] | None = None,
+        obs_transform: _Transform | Mapping[str, _Transform] | None = None,
     ) -> None:
-        if obs_transform is not None and not callable(obs_transform):
-            raise WrongTypeError(f"obs_transform must be a function, got {obs_transform!r:.80}.")
-        self._obs_transform = obs_transform or _with_channels_first
         self._store, self._handle = store, handle_of(store)
         chosen = None if episodes is None else validation.id_array("episodes", episodes)
         self._ids, self._first, lengths, self._is_terminal, is_finished = self._handle.read(
@@ -98,7 +99,8 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
             store, Transitions(), columns=self._columns, extras=["next_actions"]
         )
         self._obs_keys = self._handle.read(lambda steps: steps.schema.keys_of(obs))
-        misnamed_columns.refuse_for_zero_rewards(store.schema)
+        self._transforms = _transform_of_each(obs, obs_transform)
+        _refuse_unsupported(store, self._obs_keys)
         self._windows: dict[int, Sampler] = {}
         self._info = self._described()
 
@@ -203,28 +205,13 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
 
     def _observations(self, tree: Any, dtype: Any, is_blank: Array | None = None) -> Any:
         """In the order in which they were named. `is_blank` has the axes that count steps."""
-        leaves = nested.leaves(tuple(reduce(getitem, keys[1:], tree) for keys in self._obs_keys))
-        arrays = [self._converted(leaf, dtype, is_blank) for leaf in leaves if leaf is not None]
+        arrays = [
+            _converted(leaf, transform, dtype, is_blank)
+            for keys, transform in zip(self._obs_keys, self._transforms, strict=True)
+            for leaf in nested.leaves(reduce(getitem, keys[1:], tree))
+            if leaf is not None
+        ]
         return arrays if len(arrays) > 1 else arrays[0]
-
-    def _converted(self, column: Array, dtype: Any, is_blank: Array | None) -> Array:
-        """One array of the observation. As in d3rlpy, blanks are zeros of the transformed array."""
-        axes = 1 if is_blank is None else is_blank.ndim
-        column = _with_axis(column, axes)
-        rows = column.reshape(-1, *column.shape[axes:])
-        values = np.asarray(from_tensor(self._obs_transform(rows)))
-        if values.shape[:1] != rows.shape[:1]:
-            raise UsageError(
-                f"obs_transform must keep the {len(rows):,} rows of an array of shape "
-                f"{rows.shape}, but gave the shape {values.shape}."
-            )
-        values = _with_axis(values, 1)
-        values = np.require(values, dtype, ["C", "W"]).reshape(
-            *column.shape[:axes], *values.shape[1:]
-        )
-        if is_blank is not None:
-            values[is_blank] = 0
-        return values
 
     def _described(self) -> Any:
         """d3rlpy's `DatasetInfo`. It reads one observation, as an episode of frames is large."""
@@ -293,6 +280,24 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         return kinds.DISCRETE, max(int(stats.max.item()) + 1, space.get("n", 0))
 
 
+def _refuse_unsupported(store: Store, obs_keys: Sequence[Keys]) -> None:
+    """d3rlpy would train on some of these without a word."""
+    schema, space = store.schema, store.environment.get("action_space", {})
+    misnamed_columns.refuse_for_zero_rewards(schema)
+    if others := [shown_path(keys) for keys in obs_keys if keys[0] != "obs"]:
+        raise SchemaError(f"obs must name 'obs' or parts of it, got {validation.listed(others)}.")
+    if "rewards" in schema and math.prod(schema["rewards"].shape) != 1:
+        raise SchemaError(
+            f"d3rlpy needs one reward a step, and {store!r} has {schema['rewards'].shape}. Replace "
+            "'rewards' by their sum, with add_column."
+        )
+    if space.get("type") == "MultiDiscrete" and np.size(space["nvec"]) > 1:
+        raise SchemaError(
+            f"d3rlpy needs one discrete action a step, and {store!r} has a MultiDiscrete space. "
+            "Number the combinations, and store those as the actions of another table."
+        )
+
+
 def _extents(steps: LiveSteps, ids: Array | None) -> tuple[Array, ...]:
     """Each episode's id, first timestep and length, and whether it is terminal, and finished."""
     rows = steps.live_episodes()
@@ -328,13 +333,43 @@ def _step_ids(steps: LiveSteps, episode_ids: Array, timesteps: Array) -> Array:
     return steps.step_ids(steps.locate(steps.last_slices(rows), timesteps), timesteps)
 
 
+def _transform_of_each(names: Sequence[str], given: Any) -> list[_Transform]:
+    """The function for each name in `obs`, from the argument `obs_transform`."""
+    by_name = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
+    if unknown := [name for name in by_name if name not in names]:
+        raise UsageError(f"obs_transform has {validation.listed(unknown)}. Name it in `obs` too.")
+    if not all(function is None or callable(function) for function in by_name.values()):
+        raise WrongTypeError(
+            f"obs_transform must be a function or a dict of them, got {given!r:.80}."
+        )
+    return [by_name.get(name) or _with_channels_first for name in names]
+
+
+def _converted(column: Array, transform: _Transform, dtype: Any, is_blank: Array | None) -> Array:
+    """One array of the observation. As in d3rlpy, blanks are zeros of the transformed array."""
+    axes = 1 if is_blank is None else is_blank.ndim
+    column = _with_axis(column, axes)
+    rows = column.reshape(-1, *column.shape[axes:])
+    values = np.asarray(from_tensor(transform(rows)))
+    if values.shape[:1] != rows.shape[:1]:
+        raise UsageError(
+            f"obs_transform must keep the {len(rows):,} rows of an array of shape "
+            f"{rows.shape}, but gave the shape {values.shape}."
+        )
+    values = _with_axis(values, 1)
+    values = np.require(values, dtype, ["C", "W"]).reshape(*column.shape[:axes], *values.shape[1:])
+    if is_blank is not None:
+        values[is_blank] = 0
+    return values
+
+
 def _with_channels_first(rows: Array) -> Array:
     """Turn camera frames `(n, height, width, channels)`, or grey ones without the last axis."""
     if rows.ndim not in (3, 4) or min(rows.shape[1:3]) < _SHORTEST_SIDE:
         return rows
     if rows.ndim == 3:
-        return rows[:, None] if rows.dtype == np.uint8 else rows
-    return np.moveaxis(rows, 3, 1) if rows.shape[3] <= _MOST_CHANNELS else rows
+        return rows[:, None] if rows.dtype.kind == "u" else rows
+    return np.moveaxis(rows, 3, 1) if rows.shape[3] < _SHORTEST_SIDE else rows
 
 
 def _with_axis(column: Array, axes: int) -> Array:

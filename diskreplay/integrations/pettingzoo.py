@@ -9,7 +9,7 @@ from diskreplay.integrations._pettingzoo_joint import JointTable
 from diskreplay.integrations._pettingzoo_policies import PolicyTables
 from diskreplay.integrations._recording import checked_meta
 from diskreplay.storage import names
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, handle_of
 
 if TYPE_CHECKING:
     from pettingzoo import utils
@@ -31,7 +31,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
     `obs` and `actions` have an axis for `possible_agents`; or a part for each agent, if their
     spaces differ or hold text, or the table has a codec for `obs`. `rewards`, `alive` and
     `next_alive` always have that axis. If the environment has a `state()`, there are `state` and
-    `next_state`.
+    `next_state`, unless `state=False`.
     """
 
     def __init__(
@@ -41,20 +41,22 @@ class ParallelRecorder(utils.BaseParallelWrapper):
         *,
         policy_of: Callable[[Any], str] = str,
         joint: bool = False,
+        state: bool = True,
         infos: bool = True,
         meta: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(env, utils.AECEnv):
+        if isinstance(env, utils.AECEnv) or not callable(getattr(env, "observation_space", None)):
             raise WrongTypeError(
-                f"ParallelRecorder needs a parallel environment, and in {env} agents take turns. "
+                f"ParallelRecorder needs a parallel environment of PettingZoo, got {env!r:.80}. "
                 "Make it with parallel_env(), or pass it through pettingzoo.utils.aec_to_parallel."
             )
+        handle_of(store).require_writer()
         if joint and policy_of is not str:
             raise UsageError("joint=True records all agents into one table. Leave policy_of out.")
         super().__init__(env)
         self.meta = checked_meta(meta)
         self._tables: JointTable | PolicyTables = (
-            JointTable(env, store, has_infos=infos)
+            JointTable(env, store, has_infos=infos, has_state=state)
             if joint
             else PolicyTables(env, store, policy_of, has_infos=infos)
         )

@@ -3,11 +3,13 @@
 import json
 import textwrap
 
+import gymnasium
 import numpy as np
 import pytest
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
+from diskreplay.integrations.gymnasium import Recorder
 from tests.formats.test_real_datasets import FOLDER
 from tests.helpers import ROOT, run_python, unavailable
 
@@ -176,20 +178,46 @@ def test_cameras_train_as_channels_first_frames_do_in_its_own_dataset(path):
     assert run(code, path) == [[3, 40, 48], [3, 36, 36]]
 
 
-def test_only_frames_are_turned_and_a_wrong_transform_is_refused_at_once(store, path):
-    shapes = {"depth": (40, 40, 1), "first": (3, 40, 40), "grid": (7, 7, 3), "matrix": (40, 40)}
+class Steering(gymnasium.Env):
+    observation_space = gymnasium.spaces.Discrete(1)
+    action_space = gymnasium.spaces.MultiDiscrete([2, 3])
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1.0, False, False, {}
+
+
+def test_only_frames_are_turned_and_what_d3rlpy_cannot_take_is_refused_at_once(store, path):
+    shapes = {"stack": (40, 40, 12), "first": (3, 40, 40), "grid": (7, 7, 3), "matrix": (40, 40)}
     obs = {name: np.zeros((3, *shape), np.float32) for name, shape in shapes.items()}
-    store.add_episode({"obs": obs | {"grey": np.zeros((3, 40, 40), np.uint8)}, "actions": [0, 1]})
+    obs["depth"] = np.zeros((3, 40, 40), np.uint16)
+    store.add_episode({"obs": obs, "actions": [0, 1], "state": [0, 1]})
+    store.table("team").add_episode({"obs": [0, 1], "actions": [0, 1], "rewards": np.eye(2)})
+    game = Recorder(Steering(), store.table("wheels"))
+    game.reset()
+    for _ in range(2):
+        game.step([1, 0])
     store.flush()
     code = """
-        try:
-            DiskReplayBuffer(store, obs_transform=lambda rows: rows[0])
-        except dr.errors.UsageError as error:
-            print(json.dumps([ours.dataset_info.observation_signature.shape, str(error)]))
+        def shapes(table="default", **options):
+            try:
+                dataset = DiskReplayBuffer(store.table(table), **options)
+            except dr.DiskReplayError as error:
+                return str(error)
+            return dataset.dataset_info.observation_signature.shape
+
+        flat = {"obs/grid": lambda rows: rows.reshape(len(rows), -1)}
+        found = [shapes(), shapes(obs=["obs/depth", "obs/grid"], obs_transform=flat)]
+        found += [shapes(obs_transform=wrong) for wrong in (lambda rows: rows[0], flat, 3)]
+        print(json.dumps([*found, shapes(obs=["state"]), shapes("team"), shapes("wheels")]))
     """
-    found, error = run(code, path, prelude=PRELUDE)
-    assert found == [[1, 40, 40], [3, 40, 40], [7, 7, 3], [40, 40], [1, 40, 40]]
-    assert "must keep the 1 rows" in error
+    default, by_name, *errors = run(code, path, prelude=PRELUDE)
+    assert default == [[12, 40, 40], [3, 40, 40], [7, 7, 3], [40, 40], [1, 40, 40]]
+    assert by_name == [[1, 40, 40], [147]]
+    causes = "keep the 1 rows", "Name it", "a function", "parts of it", "one reward", "one discrete"
+    assert [cause in error for cause, error in zip(causes, errors, strict=True)] == [True] * 6
 
 
 def test_memory_does_not_grow_with_the_data(store, path):

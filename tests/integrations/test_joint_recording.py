@@ -3,6 +3,7 @@
 import copy
 import re
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -134,7 +135,7 @@ def test_a_truncated_game_without_its_final_observation_is_not_bootstrapped_from
     assert (len(store), len(dr.Sampler(store))) == (3, 2)
 
 
-@pytest.mark.parametrize("state", [ParallelEnv.state, {"as": "in the tutorial"}])
+@pytest.mark.parametrize("state", [ParallelEnv.state, {"as": "in the tutorial"}, lambda env: None])
 @pytest.mark.parametrize("more", [{}, {"metadata": {}}])
 def test_an_environment_may_have_no_state(store, state, more):
     env = type("Stateless", (Scripted,), {"state": state, **more})()
@@ -142,10 +143,24 @@ def test_an_environment_may_have_no_state(store, state, more):
     assert (len(store), {"state", "next_state"} & store.schema.keys()) == (3, set())
 
 
-def test_an_error_in_an_environments_own_state_is_raised(store):
-    env = type("Broken", (Scripted,), {"state": lambda self: self.missing})()
-    with pytest.raises(AttributeError, match="missing"):
-        ParallelRecorder(env, store, joint=True).reset()
+@pytest.mark.parametrize(
+    "state",
+    [lambda env: env.missing, lambda env: env.agents[1], lambda env: env.agents],
+    ids=["at once", "in the game", "shrinks"],
+)
+def test_a_state_that_cannot_be_stored_is_refused_with_a_way_out(store, state):
+    env = type("Broken", (Scripted,), {"state": state})()
+    with pytest.raises(dr.DiskReplayError, match="pass state=False"):
+        play(ParallelRecorder(env, store, joint=True))
+    play(ParallelRecorder(env, store, joint=True, state=False))
+    assert len(store) == 3
+
+
+def test_the_last_step_is_kept_where_the_state_fails_after_the_game(store):
+    env = type("Fallen", (Scripted,), {"state": lambda env: env.agents[0] + 7})()
+    play(ParallelRecorder(env, store, joint=True))
+    batch = everything(dr.Sampler(store))
+    assert (batch["next_state"].tolist(), batch["terminateds"][-1]) == ([7, 7, 0], True)
 
 
 def test_cameras_with_a_codec_get_a_part_for_each_agent(path):
@@ -174,11 +189,15 @@ def test_what_cannot_be_recorded_is_refused_when_the_recorder_is_made(store):
         (graphs, {}, "no fixed shape"),
         (Scripted(widths=[3, 3]), {}, "another observation_space"),
         (Scripted(), {"policy_of": repr}, "Leave policy_of out"),
-        (AECEnv(), {}, "agents take turns"),
+        (AECEnv(), {}, "needs a parallel environment"),
+        (gymnasium.make("CartPole-v1"), {}, "needs a parallel environment"),
     ):
         with pytest.raises(dr.DiskReplayError, match=cause):
             ParallelRecorder(env, store, joint=True, **options)
     assert len(store) == 3
+    store.flush()
+    with dr.open(store.path) as reader, pytest.raises(dr.errors.ReadOnlyError):
+        ParallelRecorder(Scripted(), reader)
 
 
 def test_a_missing_action_is_refused_before_the_step_and_an_unlisted_agent_at_once(store):
@@ -228,5 +247,5 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, names = (ROOT / "docs/training.md").read_text(), {"dr": dr}
     exec(re.search(r"```py\n(from mpe2.*?)```", page, re.S)[1], names)  # noqa: S102
-    assert names["bootstraps"].shape == (256, 3)
+    assert (names["targets"].shape, names["team_targets"].shape) == ((256, 3), (32, 25))
     names["store"].close()

@@ -457,6 +457,12 @@ def test_an_unsupported_set_up_is_refused_when_it_is_built(path, change, cause, 
     assert not path.exists()
 
 
+def test_the_old_api_stack_is_refused(path):
+    config = dqn(path).api_stack(False, False)
+    with pytest.raises(ValueError, match="API stack"):
+        config.build_algo()
+
+
 def test_states_are_not_dropped_by_a_table_that_was_recorded_without(store, path):
     store.add_episode({"obs": [0, 1], "actions": [0]})
     store.resize(99)

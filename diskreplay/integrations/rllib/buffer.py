@@ -102,9 +102,9 @@ class DiskEpisodeReplayBuffer(
         self._maker = weakref.ref(algorithm) if algorithm is not None else lambda: None
         self._owner: Model | None = None
         if algorithm is not None:
-            hooks.install(algorithm)  # Now, since a restore may come before the buffer's first use.
             if hooks.is_being_built(algorithm):
                 self._refuse_unsupported(algorithm)
+            hooks.install(algorithm)  # Now, since a restore may come before the buffer's first use.
 
     def add(self, episodes: Any) -> None:
         """Add fragments of episodes. Each continues the one with its `id_`, if its `t` goes on."""
@@ -284,6 +284,12 @@ class DiskEpisodeReplayBuffer(
 
     def _refuse_unsupported(self, algorithm: Any) -> None:
         config = algorithm.config
+        # The old stack tries a buffer out before the algorithm has its config.
+        if config is None or not config.enable_env_runner_and_connector_v2:
+            raise UsageError(
+                "DiskEpisodeReplayBuffer needs RLlib's new API stack. Leave api_stack() out of the "
+                "config."
+            )
         if config.is_multi_agent:
             raise UsageError(
                 "DiskEpisodeReplayBuffer stores the episodes of one agent, and this algorithm is "
