@@ -555,6 +555,19 @@ def test_other_learners_train_offline(store, change):
     algorithm.stop()
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_offline_batches_have_no_axis_for_the_evaluations_environments(store, count):
+    store.add_episode({"obs": np.zeros((9, 4)), "actions": [0] * 8, "rewards": [1] * 8})
+    store.flush()
+    config = config_of("MARWIL").env_runners(num_envs_per_env_runner=count)
+    config.evaluation(evaluation_interval=1, evaluation_duration=1)
+    options = {"offline_data_class": ours().DiskOfflineData, "dataset_num_iters_per_learner": 1}
+    algorithm = config.offline_data(input_=store.path, **options).build_algo()
+    batch = algorithm.offline_data.sample(5)["default_policy"]
+    assert [batch[name].shape[1:] for name in ("obs", "actions", "advantages")] == [(4,), (), ()]
+    algorithm.stop()
+
+
 def test_data_that_does_not_fit_the_spaces_is_refused(store):
     space = extra("gymnasium.spaces").Box(0, 1, (3,))
     algorithm = offline("BC", bandit(store)[0], space, dataset_num_iters_per_learner=1).build_algo()

@@ -11,7 +11,7 @@ import numpy as np
 import ray
 from gymnasium import spaces
 from ray.rllib.core import DEFAULT_MODULE_ID
-from ray.rllib.env import INPUT_ENV_SPACES
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.offline.offline_data import OfflineData
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils import flatten_dict, force_list
@@ -69,7 +69,9 @@ class DiskOfflineData(OfflineData):
         options = dict(self.config.input_read_method_kwargs)
         episodes = options.pop("episodes", None)
         store, seed = open_store(self.path, **options), np.random.randint(2**31)
-        return partial(_Feed, store, episodes, seed, *self.spaces[INPUT_ENV_SPACES])
+        # If the config has an environment, the second are the spaces of a whole vector of them.
+        env_spaces = self.spaces.get(INPUT_ENV_SINGLE_SPACES, self.spaces[INPUT_ENV_SPACES])
+        return partial(_Feed, store, episodes, seed, *env_spaces)
 
 
 class _Feed:
