@@ -1,5 +1,6 @@
 """Where a training library's replay buffer keeps its steps, and with which options."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from diskreplay._util import validation
 from diskreplay.errors import StoreNotFoundError, reading_index
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location, backend_for, is_url
-from diskreplay.storage.log import load_newest
+from diskreplay.storage.log import load_newest, refuse_foreign, versions
 from diskreplay.storage.s3.options import without_keys
 from diskreplay.store import backing_store
 from diskreplay.store.opening import open as open_store
@@ -67,6 +68,20 @@ class Place:
     def storage_options(self) -> Any:
         """As in `diskreplay.open`."""
         return self.open_options.get("storage_options")
+
+    def check_options(self) -> None:
+        """Raise for values that `open` would refuse. It checks them before it finds no store."""
+        options = {**self.open_options, "storage_options": None}
+        with contextlib.suppress(StoreNotFoundError):
+            open_store(os.devnull, "r", **options)
+
+    def check_path(self) -> None:
+        """Raise if a local path is a file, or a folder with other things. It writes nothing."""
+        if self.location is not None and not is_url(self.location):
+            backend = backend_for(self.location)
+            with reading_index(self.location):
+                if not versions(backend):
+                    refuse_foreign(backend)
 
     def open(self, location: str) -> Store:
         """Open the table for writing at `location`, which is the buffer's own or one within it."""

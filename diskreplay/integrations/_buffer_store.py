@@ -251,8 +251,8 @@ class BufferStore:
         return self._place.open_temporary(self._folder, self)
 
     def _may_go_on(self, index: Index) -> bool:
-        is_loaded = self._saved is not None
-        return is_loaded or self._joining(self.store).may_go_on(index, self._place.table)
+        is_own = self._saved is not None or self._folder is not None
+        return is_own or self._joining(self.store).may_go_on(index, self._place.table)
 
     def _is_other_models(self, index: Index) -> bool:
         """Whether it serves a model that has no right to the table's steps."""

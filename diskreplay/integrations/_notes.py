@@ -8,6 +8,7 @@ a random name in the table's run, which stays when the store is moved or copied.
 | `lineages` | Those that it may go on with. If it begins a table, that gets the last one. |
 | `path`, `table` | As they were given |
 | `location`, `folder` | Where that path led, and the folder within it that got the steps |
+| `priorities` | The name that SB3's buffer saves its priorities under |
 """
 
 from collections.abc import Collection

@@ -168,6 +168,21 @@ class Batcher:
         """
         self.read(lambda _: self.selector_state.start_saving(name, shared=shared))
 
+    def priority_state(self) -> str:
+        """Return the priorities alone, as text. It needs no lock, and no open store."""
+        return str(self.require_priorities("A state").state(self.selector_state.randomness))
+
+    def load_priority_state(self, state: str) -> None:
+        """Take over a `priority_state` of these steps, whatever view and options its sampler had.
+
+        With "", every step is as new. Saved priorities are replaced at the next update or flush.
+        """
+        picker, selector_state = self.require_priorities("A state"), self.selector_state
+        if state:
+            self.read(lambda _: picker.restore(state, selector_state.randomness))
+        else:
+            self.read(lambda _: selector_state.forget_priorities(1.0))
+
     def check_arguments(self) -> None:
         """Raise if the episode ids, the view, the columns or the selector do not suit the table."""
         handle = self.handle

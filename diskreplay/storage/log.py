@@ -139,6 +139,20 @@ def create_if_absent(backend: Backend, copy_of: str = "") -> None:
     if versions(backend):
         backend.check_writable()
         return
+    refuse_foreign(backend)
+    if backend.list(names.SEGMENTS) or backend.list(names.HEAD):
+        return  # Another process was quicker, or the index is lost. Loading will tell which.
+    backend.check_writable()
+    backend.create_folder(names.FLOOR, os.path.basename(names.numbered(names.FLOOR, 0)))
+    if read_floor(backend) == 0:  # Otherwise the store exists, and GC may have deleted version 1.
+        first_index = Index(store_id=copy_of or names.unique(), id=names.unique(), version=1)
+        if copy_of:
+            first_index = first_index.with_attribute(COPYING, True)
+        backend.create(names.index_file(1), [index_file.encode(first_index)])
+
+
+def refuse_foreign(backend: ReadableBackend) -> None:
+    """Raise unless a location without versions may become a store. It writes nothing."""
     present = set(backend.list(""))
     foreign = _foreign_names(backend)
     # The floor is made first, so without it even folders with our names are someone else's. The
@@ -151,15 +165,6 @@ def create_if_absent(backend: Backend, copy_of: str = "") -> None:
             f"{backend.location} is not a store, and it {contents}. Choose a new or empty folder. "
             f"{_IMPORT_HINT}"
         )
-    if backend.list(names.SEGMENTS) or backend.list(names.HEAD):
-        return  # Another process was quicker, or the index is lost. Loading will tell which.
-    backend.check_writable()
-    backend.create_folder(names.FLOOR, os.path.basename(names.numbered(names.FLOOR, 0)))
-    if read_floor(backend) == 0:  # Otherwise the store exists, and GC may have deleted version 1.
-        first_index = Index(store_id=copy_of or names.unique(), id=names.unique(), version=1)
-        if copy_of:
-            first_index = first_index.with_attribute(COPYING, True)
-        backend.create(names.index_file(1), [index_file.encode(first_index)])
 
 
 def require_finished(location: str, index: Index) -> None:

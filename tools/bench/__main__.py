@@ -44,7 +44,7 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(loading.epochs, loading.epoch_starts, loading.mixtures),
     *(loading.loaders, loading.torchrl, loading.d3rlpy),
     *(changing.many_episodes, changing.edits, changing.labels, changing.many_tables),
-    *(atari.sampling, atari.writing, training.sac),
+    *(atari.sampling, atari.writing, training.sac, training.dqn),
     *(
         cheetah.rllib,
         atari.reading_ahead,

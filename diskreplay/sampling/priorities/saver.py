@@ -123,11 +123,10 @@ class PrioritySaver:
 
     def start(self, picker: PrioritizedPicker) -> None:
         """Check that saving will work, load the saved priorities into `picker`, and begin."""
-        if not self._is_shared:
-            # A sampler that was dropped without `close` may still have unsaved changes.
-            for earlier in list(_savers):
-                if earlier.location == self.location and not earlier.is_taken_over:
-                    earlier.flush()
+        # A sampler that was dropped without `close`, or replaced, may still have unsaved changes.
+        for earlier in list(_savers):
+            if earlier.location == self.location and not earlier.is_taken_over:
+                earlier.flush()
         _savers.add(self)
         remedy = "Pass Prioritized(path=...) with a folder that you can write to."
         with reporting(f"Priorities cannot be saved in {self.location}", remedy):

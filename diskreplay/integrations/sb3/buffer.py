@@ -1,59 +1,44 @@
-"""Replay buffers for Stable-Baselines3's DQN, SAC and TD3.
+"""`DiskReplayBuffer`, which takes the place of SB3's own buffers.
 
-Checkpoints import both buffer classes from this module, so they must stay here. The pickle of a
-buffer also holds its attributes under their names, but for those that `__getstate__` leaves out.
-So an attribute that is renamed must be translated in `__setstate__`.
+The pickle of a buffer holds its attributes under their names, but for those that `__getstate__`
+leaves out. So an attribute that is renamed must be translated in `__setstate__`.
 """
 
 import copy
 import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
+from stable_baselines3.common import buffers, preprocessing
+from stable_baselines3.common import off_policy_algorithm as off_policy
 
-from diskreplay._util import extras, nested, validation
+from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
-from diskreplay.integrations import _sb3_layout
 from diskreplay.integrations._action_scale import ActionScale
 from diskreplay.integrations._buffer_place import OPEN_OPTIONS, Place, for_checkpoints
 from diskreplay.integrations._buffer_store import BufferStore, Model, calling
-from diskreplay.integrations._frame_stacks import FrameStacks
 from diskreplay.integrations._going_back import Saved
 from diskreplay.integrations._joining import Joining
 from diskreplay.integrations._notes import note_for
 from diskreplay.integrations._spaces import has_axes_of
+from diskreplay.integrations.sb3 import layout
+from diskreplay.integrations.sb3.frame_stacks import FrameStacks
+from diskreplay.integrations.sb3.priorities import BufferPriorities
 from diskreplay.kernels.views import TO_LAST_TRANSITION
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batch_limits import MOST_FRAMES
 from diskreplay.sampling.batch_limits import batch_size as checked_batch_size
-from diskreplay.sampling.goals import GoalPlan, Goals
 from diskreplay.sampling.sampler import Sampler, batcher_of
+from diskreplay.sampling.selectors import Prioritized
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import Store
-
-if TYPE_CHECKING:
-    import torch
-    from stable_baselines3 import her
-    from stable_baselines3.common import buffers, preprocessing
-    from stable_baselines3.common import off_policy_algorithm as off_policy
-else:
-    her, buffers, off_policy, preprocessing = (
-        extras.require(f"stable_baselines3.{module}", "sb3")
-        for module in (
-            "her",
-            "common.buffers",
-            "common.off_policy_algorithm",
-            "common.preprocessing",
-        )
-    )
-    torch = extras.require("torch", "sb3")
-
-__all__ = ["DiskHerReplayBuffer", "DiskReplayBuffer"]
 
 # In the table's attrs: the `size` of the stacks, and their `fill`.
 _STACKS = "frame_stack"
@@ -62,7 +47,8 @@ _ROUNDING = 0.01
 # The attributes that a pickle leaves out, besides those that go with the store.
 _OF_THIS_PROCESS = (
     "env", "_stacks", "_action_spec", "_place", "_saved", "_folder", "_owner",
-    "_run_id", "_checked_index", "_is_writing",
+    "_run_id", "_checked_index", "_is_writing", "_prioritized", "_held_priorities",
+    "_priority_name",
 )  # fmt: skip
 # The model's attribute for `Model.note`. SB3 saves and loads all of a model's attributes.
 _NOTE = "_diskreplay"
@@ -81,11 +67,28 @@ class _Settings(NamedTuple):
     n_steps: int
 
 
+class _DrawOptions(NamedTuple):
+    """What a sampler is made for. With `sums_itself`, the buffer adds up the n-step rewards."""
+
+    n_steps: int
+    gamma: float
+    sums_itself: bool
+
+
+class Drawn(NamedTuple):
+    """SB3's `samples`, their importance `weights`, and the call that sets their priorities."""
+
+    samples: Any
+    weights: Array
+    update_priorities: Callable[[Any], None]
+
+
+_ONE_STEP = _DrawOptions(1, 1.0, sums_itself=False)
 # The models that a buffer has seen. None is for one whose own buffer was of another class.
 _models: weakref.WeakKeyDictionary[Any, _Settings | None] = weakref.WeakKeyDictionary()
 
 
-class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
+class DiskReplayBuffer(BufferPriorities, buffers.ReplayBuffer):
     """Pass it as `replay_buffer_class`, with these `replay_buffer_kwargs`.
 
     Args:
@@ -100,6 +103,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         **open_options: The others of `diskreplay.open`, such as `table`, `codecs` or `flush_on`.
     """
 
+    __module__ = "diskreplay.integrations.sb3"
     _DERIVED = (*BufferStore._DERIVED, "pos", "full", "_samplers", "_fill", "_layout")  # noqa: SLF001
 
     _owner: Model | None = None
@@ -136,9 +140,14 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         self._n_steps = validation.whole("n_steps", n_steps, 1)
         self._gamma = None if gamma is None else validation.real("gamma", gamma, 1)
         self._frame_stack = validation.whole("frame_stack", frame_stack, 1, MOST_FRAMES)
+        if self._frame_stack > 1:
+            self._stacks.check_shapes(self.obs_shape)
         self._place = Place.checked(path, resume, shared, {"cache": cache, **open_options})
         self._seed = np.random.randint(2**31)  # The model's `seed` has set that generator.
         model = calling(off_policy.OffPolicyAlgorithm)
+        if not hasattr(model, _NOTE):  # A checkpoint must load anywhere, if only to predict.
+            self._place.check_options()
+            self._place.check_path()
         if model is not None and model.replay_buffer is None:
             self._register_with(model)
         elif model is None and gamma is None and n_steps != 1:
@@ -190,7 +199,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         if self._scale is not None and (scale := self._models_scale()) is not None:
             columns["actions"] = scale.to_table(columns["actions"])
         if self._layout is not None:
-            columns = _sb3_layout.as_recorded(columns, infos, self._layout)
+            columns = layout.as_recorded(columns, infos, self._layout)
         pos, full = (self.pos + 1) % self.buffer_size, self.full
         if self.n_envs == 1:
             self.store.add_step(_first_rows(columns))
@@ -200,10 +209,27 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw transitions uniformly. A `VecNormalize` normalises them with its present figures."""
-        n_steps, gamma = self._n_steps_and_gamma()
-        sampler = self._sampler(n_steps, gamma, env)
-        batch = self._draw(sampler, checked_batch_size("batch_size", batch_size), env)
-        self._require_run()
+        options = self._draw_options(env)
+        if options not in self._samplers:
+            self._samplers.clear()
+            self._samplers[options] = self._new_sampler(options)
+        batch = self._draw(self._samplers[options], batch_size, env, None)
+        return self._as_samples(batch, options, env)
+
+    def _sample_by_priority(self, batch_size: int, env: Any, alpha: float, beta: float) -> Drawn:
+        """For `PrioritizedDQN`. Its rows are those that `sample` gives for the same steps."""
+        options = self._draw_options(env)
+
+        def new_sampler() -> Sampler:
+            selector = Prioritized(alpha=alpha)
+            return self._new_sampler(options, selector=selector, newest=self._step_capacity())
+
+        sampler = self._prioritized_sampler((options, alpha), new_sampler)
+        batch = self._draw(sampler, batch_size, env, beta)
+        update = partial(sampler.update_priorities, batch["ids"])
+        return Drawn(self._as_samples(batch, options, env), batch["weights"], update)
+
+    def _as_samples(self, batch: dict[str, Any], options: _DrawOptions, env: Any) -> Any:
         if self._frame_stack > 1:
             batch |= {name: self._stacks.joined(batch[name]) for name in ("obs", "next_obs")}
         if self._scale is not None and (scale := self._models_scale()) is not None:
@@ -217,7 +243,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         }
         if "spans" not in batch:
             arrays["rewards"] = self._normalize_reward(arrays["rewards"], env)
-        if n_steps > 1:
+        if options.n_steps > 1:
             arrays["discounts"] = batch["discounts"][:, None]
         is_dict = isinstance(self.obs_shape, dict)
         kind = buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples
@@ -243,13 +269,15 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `save_replay_buffer`: the options, and the compressed files as they are now."""
+        """For `save_replay_buffer`: the options, priorities and compressed files of this moment."""
         saved = self._save()
         n_steps, gamma = self._n_steps_and_gamma()
         left_out = (*self._DERIVED, *_OF_THIS_PROCESS)
         state = {name: value for name, value in vars(self).items() if name not in left_out}
         options = {**self._place.open_options, "table": saved.table}
         place = replace(self._place, location=saved.origin, open_options=options)
+        if priorities := self._priority_state():
+            state["priorities"] = priorities
         return state | {
             "_n_steps": n_steps,
             "_gamma": gamma,
@@ -264,6 +292,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         self._place = Place.checked(**state.pop("place"))
         origin, frozen = state.pop("saved")
         self._saved = Saved(origin, frozen, self._place.table)
+        self._held_priorities = state.pop("priorities", "")
         self.__dict__.update(state)
         self._seed = np.random.randint(2**31)
         # This may be `load_replay_buffer`, or a callback that only looks. `_model` tells later.
@@ -379,30 +408,32 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         return bool(self.n_envs > 1) and (model is None or model.seed is not None)
 
     @cached_property
-    def _samplers(self) -> dict[tuple[int, float, bool], Sampler]:
-        """The one in use, under the settings that it was made for."""
+    def _samplers(self) -> dict[_DrawOptions, Sampler]:
+        """The uniform one in use, under the options that it was made for."""
         return {}
 
-    def _sampler(self, n_steps: int, gamma: float, env: Any) -> Sampler:
+    def _draw_options(self, env: Any) -> _DrawOptions:
+        n_steps, gamma = self._n_steps_and_gamma()
+        if n_steps == 1:
+            return _ONE_STEP
         # Such an environment clips each reward, so the store's sum of them is of no use.
-        sums_itself = n_steps > 1 and env is not None and env.norm_reward
-        key = n_steps, gamma if n_steps > 1 else 1.0, sums_itself
-        if key not in self._samplers:
-            if self._fill is None and self._frame_stack > 1:
-                raise EmptyError(f"{self.store.path} is empty. Add steps first.")
-            view = Transitions(
-                n_step=n_steps,
-                gamma=key[1],
-                frame_stack=self._frame_stack,
-                fill=self._fill or "edge",
-            )
-            self._samplers.clear()
-            extra_keys = ["spans"] * sums_itself
-            self._samplers[key] = Sampler(
-                self.store, view, columns=self._drawn_columns(), extras=extra_keys, seed=self._seed
-            )
-            self._seed += 1
-        return self._samplers[key]
+        return _DrawOptions(n_steps, gamma, sums_itself=env is not None and env.norm_reward)
+
+    def _new_sampler(self, options: _DrawOptions, **arguments: Any) -> Sampler:
+        if self._fill is None and self._frame_stack > 1:
+            raise EmptyError(f"{self.store.path} is empty. Add steps first.")
+        view = Transitions(
+            n_step=options.n_steps,
+            gamma=options.gamma,
+            frame_stack=self._frame_stack,
+            fill=self._fill or "edge",
+        )
+        columns, extras = self._drawn_columns(), ["spans"] * options.sums_itself
+        sampler = Sampler(
+            self.store, view, columns=columns, extras=extras, seed=self._seed, **arguments
+        )
+        self._seed += 1
+        return sampler
 
     def _drawn_columns(self) -> list[str] | None:
         """Only what SB3 uses, since a recorder's table has more. None is all, of a new table."""
@@ -417,7 +448,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         """The columns of a table that a recorder or an import has made, if ours differ."""
         schema, has_infos = self.store.schema, bool(self._kept_of([]))
         shape = self.obs_shape if self._frame_stack == 1 else None
-        is_ours = _sb3_layout.is_sb3s(schema, shape, self._action_spec, has_infos=has_infos)
+        is_ours = layout.is_sb3s(schema, shape, self._action_spec, has_infos=has_infos)
         return None if is_ours else schema
 
     @cached_property
@@ -453,21 +484,23 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     def _kept_of(self, infos: Any) -> dict[str, Any]:
         return {}
 
-    def _draw(self, sampler: Sampler, count: int, env: Any) -> dict[str, Any]:
-        batch: dict[str, Any] = batcher_of(sampler).read(self._read, sampler, count, env)
+    def _draw(self, sampler: Sampler, count: int, env: Any, beta: float | None) -> dict[str, Any]:
+        count = checked_batch_size("batch_size", count)
+        batch: dict[str, Any] = batcher_of(sampler).read(self._read, sampler, count, env, beta)
+        self._require_run()
         if self._layout is not None:
-            batch = _sb3_layout.as_sb3s(batch, self._action_spec)
+            batch = layout.as_sb3s(batch, self._action_spec)
             if self._frame_stack == 1:
                 batch |= {name: self._shaped(batch[name], count) for name in ("obs", "next_obs")}
         return batch
 
     def _read(
-        self, drawable: DrawableSteps, sampler: Sampler, count: int, env: Any
+        self, drawable: DrawableSteps, sampler: Sampler, count: int, env: Any, beta: float | None
     ) -> dict[str, Any]:
         """All that a batch needs of the store, at one version."""
         batcher, size = batcher_of(sampler), self.buffer_size * self.n_envs
         if drawable.total <= size:
-            batch = batcher.sample(drawable, count, None)
+            batch = batcher.sample(drawable, count, beta)
         else:  # A table may keep more steps than `buffer_size`, as a collector's does.
             generator = batcher.generator
             batch = batcher.at_ranks(drawable, generator.integers(-size, 0, count))
@@ -521,107 +554,6 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         return array.reshape(shape)
 
 
-class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
-    """In place of `HerReplayBuffer`, with its arguments and `DiskReplayBuffer`'s for the store.
-
-    Episodes that are still running, or have lost their first steps, are drawn from too.
-    """
-
-    env: Any = None
-
-    def __init__(
-        self,
-        buffer_size: int,
-        observation_space: Any,
-        action_space: Any,
-        env: Any,
-        device: Any = "auto",
-        n_envs: int = 1,
-        optimize_memory_usage: bool = False,
-        handle_timeout_termination: bool = True,
-        n_sampled_goal: int = 4,
-        goal_selection_strategy: Any = "future",
-        copy_info_dict: bool = False,
-        *,
-        path: Location | None = None,
-        cache: int | str | None = None,
-        resume: bool = False,
-        shared: bool = False,
-        **open_options: Any,
-    ) -> None:
-        Place.checked(path, resume, shared, open_options)  # It refuses the parent's other options.
-        usual = device, n_envs, optimize_memory_usage, handle_timeout_termination
-        super().__init__(
-            buffer_size,
-            observation_space,
-            action_space,
-            *usual,
-            path=path,
-            cache=cache,
-            resume=resume,
-            shared=shared,
-            **open_options,
-        )
-        strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
-        strategy = validation.choice(
-            "goal_selection_strategy", strategy, ("future", "final", "episode")
-        )
-        self.goal_selection_strategy = her.GoalSelectionStrategy[strategy.upper()]
-        self.n_sampled_goal = validation.whole("n_sampled_goal", n_sampled_goal)
-        self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
-        self.env, self.copy_info_dict = env, copy_info_dict
-
-    def truncate_last_trajectory(self) -> None:
-        """Finish the episodes that are running."""
-        if self._is_writing:  # A loaded buffer continues none.
-            for stream in range(self.n_envs):
-                self.store.end_episode(stream)
-
-    def _refuse_other_values(self, model: Any) -> None:
-        _refuse_several_steps(model.n_steps)
-
-    def _kept_of(self, infos: Any) -> dict[str, Any]:
-        return {"infos": _sb3_layout.stored_infos(infos)} if self.copy_info_dict else {}
-
-    def _draw(self, sampler: Sampler, count: int, env: Any) -> dict[str, Any]:
-        """The last rows get a goal that was reached, and the environment's reward for that."""
-        _refuse_several_steps(self._n_steps_and_gamma()[0])
-        batch = super()._draw(sampler, count, env)
-        if not (relabelled := int(self.her_ratio * count)):
-            return batch
-        rows, goals = slice(count - relabelled, count), batch["new_goals"]
-        batch["obs"]["desired_goal"][rows] = batch["next_obs"]["desired_goal"][rows] = goals
-        infos = [
-            {
-                key: np.array(value) if isinstance(value, list) else value
-                for key, value in info.items()
-            }
-            for info in (batch["infos"][rows] if self.copy_info_dict else [{}] * relabelled)
-        ]
-        reached = batch["next_obs"]["achieved_goal"][rows]
-        rewards = self.env.env_method("compute_reward", reached, goals, infos, indices=[0])[0]
-        batch["rewards"][rows] = np.ravel(rewards)
-        return batch
-
-    def _read(
-        self, drawable: DrawableSteps, sampler: Sampler, count: int, env: Any
-    ) -> dict[str, Any]:
-        batch = super()._read(drawable, sampler, count, env)
-        if relabelled := int(self.her_ratio * count):
-            batch["new_goals"] = self._goals_for(drawable, sampler, batch["ids"][-relabelled:])
-        return batch
-
-    def _goals_for(self, drawable: DrawableSteps, sampler: Sampler, ids: Array) -> Any:
-        steps, (slice_rows, timesteps, _) = drawable.steps, drawable.find(ids)
-        if self.goal_selection_strategy.name == "EPISODE":  # That is the future of its start.
-            timesteps = steps.bounds(steps.episodes_of(slice_rows))[0]
-            slice_rows = steps.locate(slice_rows, timesteps)
-        goal = Goals("obs/achieved_goal", final=float(self.goal_selection_strategy.name == "FINAL"))
-        plan = GoalPlan({"goal": goal}, steps.schema)
-        chances = plan.chances(batcher_of(sampler).generator, len(ids))
-        return plan.read(drawable, slice_rows, timesteps, chances)["goal"]
-
-
 def _place_in_arguments(model: Any) -> Place:
     """For a model that has made none of our buffers, as one that was saved with its buffer."""
     kind, arguments = model.replay_buffer_class, model.replay_buffer_kwargs
@@ -630,14 +562,6 @@ def _place_in_arguments(model: Any) -> Place:
     options = {name: arguments[name] for name in OPEN_OPTIONS if name in arguments}
     flags = arguments.get("resume", False), arguments.get("shared", False)
     return Place.checked(arguments.get("path"), *flags, options)
-
-
-def _refuse_several_steps(n_steps: int) -> None:
-    if n_steps > 1:
-        raise UsageError(
-            f"Hindsight replay relabels single steps, and the model has n_steps={n_steps}. Set "
-            "that to 1."
-        )
 
 
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:

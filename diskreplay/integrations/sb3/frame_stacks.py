@@ -22,6 +22,14 @@ class FrameStacks:
         self._awaited: list[Array] = []
         self._has_ended: Array | None = None
 
+    def check_shapes(self, shapes: Any) -> None:
+        """Raise unless observations of this shape, or this dict of shapes, can be such stacks."""
+        is_dict = isinstance(shapes, dict)
+        pairs = [(shapes[k], self._axes[k]) for k in shapes] if is_dict else [(shapes, self._axes)]
+        for shape, axis in pairs:
+            if not shape or shape[axis] % self._size:
+                raise self._refusal(f"the shape {shape} cannot hold that many frames")
+
     def fill_of(self, obs: Any) -> str:
         """What these first stacks of episodes are padded with."""
         frames = list(nested.leaves(self._apart(obs)))
@@ -59,8 +67,6 @@ class FrameStacks:
         """Each leaf as `(environments, size, *frame)`."""
 
         def leaf(stacks: Array, axis: int) -> Array:
-            if stacks.shape[1 if axis == 0 else -1] % self._size:
-                raise self._refusal(f"the shape {stacks.shape[1:]} cannot hold that many frames")
             if axis == 0:
                 return stacks.reshape(len(stacks), self._size, -1, *stacks.shape[2:])
             return np.moveaxis(stacks.reshape(*stacks.shape[:-1], self._size, -1), -2, 1)
