@@ -20,11 +20,17 @@ def note_starting_loader() -> None:
     """Remember the iterator that is starting a worker in this thread, if there is one."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_qualname == "_MultiProcessingDataLoaderIter.__init__":
+        # The name of torchdata's class ends like that of torch's.
+        if frame.f_code.co_qualname.endswith("MultiProcessingDataLoaderIter.__init__"):
             fields = vars(iterator := frame.f_locals["self"])
             _iterators[fields.get("_base_seed"), fields.get("_num_workers")] = iterator
             return
         frame = frame.f_back
+
+
+def replays_batches(loader: tuple[int, int]) -> bool:
+    """Whether torchdata resumes this loader at an earlier snapshot, and discards batches."""
+    return getattr(_iterators.get(loader), "_snapshot_interval", 1) != 1
 
 
 class Delivery:
@@ -33,7 +39,7 @@ class Delivery:
     Args:
         loader: Its base seed and its number of workers.
         numbers: Those of the epoch's batches.
-        is_direct: Whether the loader was given the dataset itself, and no wrapper.
+        is_direct: Whether the loader has the dataset without a wrapper, and no worker starts ahead.
         at_end: Called when the loader's iterator is dropped.
     """
 
@@ -46,6 +52,8 @@ class Delivery:
         self._fields: dict[str, Any] = {}
         # Persistent workers keep their iterator, which replaces this object for each epoch.
         self._epoch_mark: object = None
+        # torchdata's count goes on from that of a loaded state.
+        self._yielded_before = 0
         self._finalizer: Any = None
         if (iterator := _iterators.get(loader)) is not None:
             self._fields = vars(iterator)
@@ -56,19 +64,24 @@ class Delivery:
 
     def note_read(self, number: int, is_empty: bool) -> None:
         """A worker has read its first batch, or an empty one, which is not handed on."""
-        self._epoch_mark = self._epoch_mark or self._fields.get("_sampler_iter")
+        if self._epoch_mark is None:
+            self._yielded_before = self._fields.get("_num_yielded", 0)
+            self._epoch_mark = self._fields.get("_sampler_iter")
         if is_empty:
             self._empty.add(number)
+
+    def has_ended(self) -> bool:
+        """Whether the loop over the loader has ended. It has not yet at its last batch."""
+        fields = self._fields
+        has_begun_again = self._epoch_mark not in (None, fields.get("_sampler_iter"))
+        return has_begun_again or 0 < fields.get("_send_idx", 0) <= fields.get("_rcvd_idx", 0)
 
     def batches_done(self) -> int | None:
         """The number before which all batches were handed out, and after which none; or None."""
         fields, numbers = self._fields, self._numbers
         if not fields.keys() >= set(_COUNTS):
             return None
-        has_begun_again = self._epoch_mark not in (None, fields["_sampler_iter"])
-        if has_begun_again or 0 < fields["_send_idx"] <= fields["_rcvd_idx"]:
-            return numbers.stop
-        if not (count := fields["_num_yielded"]):
+        if self._epoch_mark is None or not (count := fields["_num_yielded"] - self._yielded_before):
             return numbers.start
         if not self._is_countable:
             return None

@@ -4,21 +4,19 @@ import collections
 import math
 from typing import Any
 
-from diskreplay._util.arrays import Array
-from diskreplay.errors import UsageError
+from diskreplay.errors import EmptyError, UsageError
 from diskreplay.integrations import _torch_ranks
-from diskreplay.integrations._torch_delivery import Delivery
+from diskreplay.integrations._torch_delivery import Delivery, replays_batches
 from diskreplay.integrations._torch_plan import (
     EpochPlan,
     RandomBatches,
     ShuffledBatches,
-    generator_for,
+    shuffled_order,
 )
 from diskreplay.offline.mixture import Mixture, samplers_of
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batcher import Batcher
-from diskreplay.sampling.epoch import Epoch
-from diskreplay.sampling.loader_progress import LoaderProgress
+from diskreplay.sampling.loader_progress import Cut, LoaderProgress
 from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Shuffled, Weighted
@@ -31,12 +29,17 @@ _MOST_WAITING_PLANS = 16
 class Epochs:
     """Counts a dataset's epochs, and keeps the samplers' states up to date with them."""
 
-    def __init__(self, source: Sampler | Mixture, batch_size: int) -> None:
+    def __init__(self, source: Sampler | Mixture, batch_size: int, drop_last: bool) -> None:
         self.source = source
         self.samplers = samplers_of(source) if isinstance(source, Mixture) else [source]
         self.batch_size = batch_size
+        self._drop_last = drop_last
         # None before its first epoch.
         self._next: LoaderProgress | None = None
+        # Whether `_next` is from the dataset's own state, which a sampler's does not replace.
+        self._has_own_state = False
+        # By loader and worker: the batch with which the worker's loaded state goes on.
+        self._resuming: dict[tuple[int, int], dict[int, int]] = {}
         # Each with its loader, and the workers that have yet to ask for it.
         self._waiting: collections.deque[tuple[object, set[int], EpochPlan]]
         self._waiting = collections.deque(maxlen=_MOST_WAITING_PLANS)
@@ -55,6 +58,12 @@ class Epochs:
         """Those of the samplers."""
         return list(map(batcher_of, self.samplers))
 
+    @property
+    def seed(self) -> int:
+        """That of the dataset's loaded state, or else the first sampler's."""
+        loaded_seed = None if self._next is None else self._next.seed
+        return self.batchers[0].seed if loaded_seed is None else loaded_seed
+
     def rank(self) -> tuple[int, int]:
         """The rank and the number of ranks. The process group may be made after the dataset."""
         batcher = self.batchers[0]
@@ -71,23 +80,55 @@ class Epochs:
         That holds after a resume too, since trainers ask once and use the answer for every epoch.
         """
         batcher = self.batchers[0]
-        if not isinstance(batcher.selector, Shuffled):
-            return self._count_with_replacement(len(self.source))
-        return self._count_of_shares(batcher.read(StepList.of))
+        is_shuffled = isinstance(batcher.selector, Shuffled)
+        return self._count_of(batcher.read(StepList.of) if is_shuffled else None)
 
-    def go_to(self, epoch: int) -> None:
-        """Make this the next epoch. If a loaded state is in the middle of it, go on from there."""
-        if (start := self._take_next()).epoch != epoch:
-            start = LoaderProgress(epoch)
-        self._next, self._current = start, None
+    def go_to(self, epoch: int | None = None) -> None:
+        """Leave the current epoch for this one, or else for the next. A loaded position is kept."""
+        start = self._take_next(epoch)
+        self._next = start if epoch in (None, start.epoch) else start.before(epoch)
+        self._current = None
         self._follow(None)
         self._record()
 
-    def plan_here(self) -> EpochPlan:
-        """The plan of an epoch that is read without workers."""
-        plan = self._begin()
-        self._follow(None)
-        return plan
+    def position(self) -> LoaderProgress:
+        """The progress for the dataset's own state."""
+        upcoming = self._take_next()
+        return (self.progress() or upcoming)._replace(seed=self.seed)
+
+    def load(self, progress: LoaderProgress) -> None:
+        """Go on from a dataset's own state."""
+        for batcher in self.batchers:  # As after a sampler's state, groups may have lost all steps.
+            if isinstance(batcher.selector, Weighted):
+                batcher.selector_state.picker.restore(None, batcher.selector_state.randomness)
+        self._next, self._has_own_state = progress, True
+        self._waiting.clear()
+        self.go_to()
+
+    def load_in_worker(
+        self, loader: tuple[int, int], worker: int, progress: LoaderProgress
+    ) -> None:
+        """Take one worker's state. The epoch goes on with the earliest of all workers' batches."""
+        if self.resumed_numbers(loader):  # They are those of an earlier load.
+            del self._resuming[loader]
+        self._resuming.setdefault(loader, {})[worker] = progress.batches_done
+        if not (numbers := self.resumed_numbers(loader)):
+            return
+        start = progress.after(numbers[0])
+        is_exact = numbers[-1] - numbers[0] < len(numbers) and not replays_batches(loader)
+        if self._needs_new_cut(start) and not is_exact:
+            raise UsageError(
+                f"This loader's state can only go on with {start.world_size} ranks, "
+                f"batch_size={start.batch_size} and drop_last={start.drop_last}: it has "
+                "in_order=False or snapshot_every_n_steps, or whole batches were deleted. Finish "
+                "the epoch with those."
+            )
+        self.load(start)
+
+    def resumed_numbers(self, loader: tuple[int, int]) -> list[int]:
+        """The sorted numbers of the workers' next batches. Empty until each has its state."""
+        numbers = sorted(self._resuming.get(loader, {}).values())
+        return numbers if len(numbers) == loader[1] else []
 
     def plan_for(self, loader: tuple[int, int], worker: int, is_direct: bool) -> EpochPlan:
         """The plan that this loader's workers are beginning. The first to ask has it made.
@@ -100,7 +141,7 @@ class Epochs:
                 if not entry[1]:
                     self._waiting.remove(entry)
                 return entry[2]
-        plan = self._begin()
+        plan = self.begin()
         numbers = range(plan.start.batches_done, plan.start.batch_count)
         self._follow(Delivery(loader, numbers, is_direct, self._record))
         if others := set(range(loader[1])) - {worker}:
@@ -115,6 +156,12 @@ class Epochs:
             self._delivery.note_read(number, is_empty)
         elif number >= current.batches_done:
             self._current = current.after(number + 1)
+            self._record()
+
+    def note_end(self, epoch: int) -> None:
+        """The loop over an epoch without workers has ended."""
+        if self._current is not None and self._current.epoch == epoch:
+            self._current = None
             self._record()
 
     def progress(self) -> LoaderProgress | None:
@@ -134,25 +181,27 @@ class Epochs:
         return known.epoch * self._batches_per_epoch + known.batches_done
 
     def _known_progress(self) -> LoaderProgress | None:
-        if (current := self._current) is None:
-            return self._next
-        done = current.batches_done if self._delivery is None else self._delivery.batches_done()
-        if done is None:
-            return None
-        if 0 < done < current.batch_count:
-            return current if done == current.batches_done else current.after(done)
-        return LoaderProgress(current.epoch + bool(done), batch_size=self.batch_size)
+        # Read at once, since the thread that answers workers may be beginning an epoch.
+        current, delivery, upcoming = self._current, self._delivery, self._next
+        if current is None or delivery is None:
+            return current or upcoming
+        if delivery.has_ended():
+            return upcoming
+        return None if (done := delivery.batches_done()) is None else current.after(done)
 
     def _follow(self, delivery: Delivery | None) -> None:
         if self._delivery is not None:
             self._delivery.stop()
         self._delivery = delivery
 
-    def _take_next(self) -> LoaderProgress:
+    def _take_next(self, wanted_epoch: int | None = None) -> LoaderProgress:
         """Where the next epoch begins. A state that was loaded since the last one decides."""
         batcher = self.batchers[0]
         loaders = batcher.loaders
-        if (loaded := loaders.loaded_for(self)) is not None:
+        if (loaded := loaders.loaded_for(self)) is not None and not self._has_own_state:
+            is_over = loaded.world_size and not loaded.has_batches_left
+            if is_over and loaded.epoch != wanted_epoch:
+                loaded = loaded.before(loaded.epoch + 1)
             self._next, self._current = loaded, None
         elif self._next is None:
             # Without a seed, a dataset that is made anew for each epoch must not repeat the last.
@@ -170,76 +219,146 @@ class Epochs:
             for sampler in self.samplers:
                 batcher_of(sampler).loaders.record(known)
 
-    def _is_cut_alike(self, start: LoaderProgress) -> bool:
-        return (start.batch_size, start.world_size) == (self.batch_size, self.rank()[1])
+    def _needs_new_cut(self, start: LoaderProgress) -> bool:
+        saved = start.batch_size, start.world_size, start.drop_last
+        return start.has_batches_left and saved != (
+            self.batch_size,
+            self.rank()[1],
+            self._drop_last,
+        )
 
-    def _begin(self) -> EpochPlan:
-        batcher, start, (rank, world_size) = self.batchers[0], self._take_next(), self.rank()
-        seed, cut = batcher.seed, (self.batch_size, world_size)
-        if start.batches_done and not self._is_cut_alike(start):
-            start = LoaderProgress(start.epoch + 1)  # Its batches would be others.
+    def _refuse_other_rank(self, start: LoaderProgress) -> None:
+        if start.only_rank is None or not start.has_batches_left:
+            return
+        if start.only_rank != self.rank()[0] or self._needs_new_cut(start):
+            raise UsageError(
+                f"The ranks saw different steps of {self.batchers[0].handle.location} in epoch "
+                f"{start.epoch}, so this state fits only rank {start.only_rank} of "
+                f"{start.world_size}, with batch_size={start.batch_size}. Load each rank's own "
+                f"state, or go on with set_epoch({start.epoch + 1})."
+            )
+
+    def begin(self) -> EpochPlan:
+        """Begin the next epoch, or go on with a loaded one, and return its plan."""
+        self.go_to()
+        start, (rank, world_size) = self._take_next(), self.rank()
+        batcher, seed, is_resumed = self.batchers[0], self.seed, start.world_size > 0
+        is_shuffled = isinstance(batcher.selector, Shuffled)
+        needs_new_cut = self._needs_new_cut(start)
+        self._refuse_other_rank(start)
         for each in self.batchers:  # Workers cannot check this: each epoch's draws are their first.
             each.check_shares()
-        steps, count = self._steps(start)
-        agreed, done = count, start.batches_done
-        if world_size > 1:  # A rank with fewer batches would leave the others waiting for it.
-            answers = _torch_ranks.all_answers(self.batchers, ("epoch", cut), (count, done))
-            agreed, done = map(min, zip(*answers, strict=True))
+        steps = self._steps(start)
+        size = 0 if steps is None else steps.size
+        answers = self._meet("start", [size, start.batches_done, needs_new_cut])
+        sizes, dones, new_cuts = zip(*answers, strict=True)
+        least_size, done = min(sizes), min(dones)
+        if any(new_cuts) and not all(new_cuts):
+            raise UsageError(
+                f"Only some of the {world_size} ranks have loaded a state from the middle of an "
+                "epoch, so their steps would overlap. Load rank 0's state in every rank."
+            )
+        if steps is not None and is_shuffled and not is_resumed and least_size < size:
+            # If the store only grows, all ranks then have one list, and any rank's state fits all.
+            steps = steps.oldest(least_size)
+        if needs_new_cut:
+            cut = Cut(done, start.batch_count, start.batch_size, start.world_size)
+            start, done = start._replace(earlier_cuts=(*start.earlier_cuts, cut)), 0
+            count = self._count_after(cut, start, steps if is_shuffled else None)
+        else:
+            count = start.batch_count if is_resumed else max(self._count_of(steps), 1)
+        only_rank = start.only_rank
+        if len(answers) > 1:  # A rank with fewer batches would leave the others waiting for it.
+            fingerprint = steps.fingerprint() if steps is not None and is_shuffled else None
+            counts, fingerprints = zip(*self._meet("count", [count, fingerprint]), strict=True)
+            count, only_rank = min(counts), rank if len(set(fingerprints)) > 1 else None
+        # Each cut has random streams of its own, or it would repeat the draws of the one before.
+        stream_seed = seed + (len(start.earlier_cuts) << 128)
         batches: ShuffledBatches | RandomBatches | None = None
-        id_ranges = None
-        if steps is not None and isinstance(batcher.selector, Shuffled):
-            batches, id_ranges = self._shuffled(steps, start.epoch, agreed), steps.id_ranges
+        if steps is not None and is_shuffled:
+            order = shuffled_order(steps, start, seed, rank, world_size)
+            batches = ShuffledBatches(order, self.batch_size, count)
         elif steps is not None:
-            batches = RandomBatches(steps, self.batch_size, seed, start.epoch, rank)
-        start = LoaderProgress(start.epoch, done, agreed, *cut, id_ranges)
-        self._next, self._current = LoaderProgress(start.epoch + 1), start
-        self._batches_per_epoch = agreed
+            batches = RandomBatches(steps, self.batch_size, stream_seed, start.epoch, rank)
+        id_ranges = None if steps is None else steps.id_ranges
+        start = LoaderProgress(
+            start.epoch,
+            done,
+            count,
+            self.batch_size,
+            world_size,
+            id_ranges,
+            self._drop_last,
+            start.earlier_cuts,
+            only_rank,
+            start.seed,
+        )
+        self._next, self._current = start.before(start.epoch + 1), start
+        self._has_own_state, self._batches_per_epoch = False, count
         is_in_lockstep = world_size > 1 and _torch_ranks.group_rank() is not None
-        return EpochPlan(start._replace(id_ranges=None), seed, rank, batches, is_in_lockstep)
+        return EpochPlan(
+            start._replace(seed=seed), stream_seed, rank, steps, batches, is_in_lockstep
+        )
 
-    def _steps(self, start: LoaderProgress) -> tuple[StepList | None, int]:
-        """The epoch's steps if they are fixed, and this rank's count of batches."""
-        batcher, resumed_count = self.batchers[0], start.batch_count * bool(start.batches_done)
+    def _meet(self, question: str, own_answer: list[Any]) -> list[Any]:
+        if (world_size := self.rank()[1]) == 1:
+            return [own_answer]
+        return _torch_ranks.all_answers(
+            self.batchers, (question, self.batch_size, world_size), own_answer
+        )
+
+    def _steps(self, start: LoaderProgress) -> StepList | None:
+        """The epoch's steps, unless groups or sources decide."""
         if isinstance(self.source, Mixture):
-            return None, resumed_count or max(self.batch_count(), 1)
+            return None
+        batcher = self.batchers[0]
 
         def list_steps(drawable: DrawableSteps) -> StepList:
             batcher.require_steps(drawable)
             return StepList.of(drawable)
 
         steps = batcher.read(list_steps)
-        if not isinstance(batcher.selector, Shuffled):
-            count = resumed_count or self._count_with_replacement(steps.size)
-            return None if isinstance(batcher.selector, Weighted) else steps, count
-        count = resumed_count or self._count_of_shares(steps)
-        return StepList(start.id_ranges, steps.stride) if start.id_ranges else steps, count
+        if isinstance(batcher.selector, Weighted):
+            return None
+        return StepList(start.id_ranges, steps.stride) if start.id_ranges else steps
 
-    def _shuffled(self, steps: StepList, epoch: int, batch_count: int) -> ShuffledBatches:
-        """A rank that has more steps than the others' batches hold leaves out its newest ones."""
-        batcher, share = self.batchers[0], self._share()
-        has_too_many = batch_count < self._count_of_shares(steps)
-        max_size = batch_count * self.batch_size if has_too_many else None
-        order = Epoch(steps, generator_for(batcher.seed, epoch), share, max_size=max_size)
-        if order.size < batch_count:
-            raise UsageError(
-                f"Rank {share.rank} has {order.size:,} steps of {batcher.handle.location}, too few "
-                f"for the {batch_count:,} batches of the other ranks. Call refresh() in each rank."
+    def _count_of(self, steps: StepList | None) -> int:
+        """Each rank's batches in a whole epoch of these steps, or of all that can be drawn."""
+        batcher, (rank, world_size) = self.batchers[0], self.rank()
+        total = len(self.source) if steps is None else steps.size
+        if steps is None or not isinstance(batcher.selector, Shuffled):
+            count = self._count_with_replacement(total)
+        else:
+            (first_ids, counts), share = steps.id_ranges, RankShare.of(rank, world_size, self.seed)
+            sizes = share.sizes_of_all_ranks(first_ids // steps.stride, counts)
+            if total and not sizes.all():
+                raise UsageError(
+                    f"{total:,} steps cannot be shared among {world_size:,} ranks: one would get "
+                    "none. Add steps, or use Uniform()."
+                )
+            count = self._count_of_shares(int(sizes.min()), int(sizes.max()))
+        if self._drop_last and not count:
+            raise EmptyError(
+                f"With drop_last, an epoch needs {self.batch_size:,} steps for each of "
+                f"{world_size:,} ranks, and the {total:,} that can be drawn from "
+                f"{batcher.handle.location} are too few. Add steps, or lower batch_size."
             )
-        return ShuffledBatches(order, self.batch_size, batch_count)
+        return count
 
-    def _share(self) -> RankShare:
-        return RankShare.of(*self.rank(), self.batchers[0].seed)
+    def _count_after(self, cut: Cut, start: LoaderProgress, shuffled: StepList | None) -> int:
+        """Each rank's batches in what the last of `start.earlier_cuts` has left of the epoch."""
+        if shuffled is None:
+            batches_left = (cut.batch_count - cut.batches_done) * cut.world_size
+            return self._count_with_replacement(batches_left * cut.batch_size)
+        share = shuffled_order(shuffled, start, self.seed, 0, 1).size / self.rank()[1]
+        return self._count_of_shares(math.floor(share), math.ceil(share))
 
     def _count_with_replacement(self, steps: int) -> int:
-        return math.ceil(steps / (self.batch_size * self.rank()[1]))
+        batches = steps / (self.batch_size * self.rank()[1])
+        return math.floor(batches) if self._drop_last else math.ceil(batches)
 
-    def _count_of_shares(self, steps: StepList) -> int:
+    def _count_of_shares(self, smallest: int, largest: int) -> int:
         """Enough batches for the largest share, but none that the smallest cannot fill."""
-        first_ids, counts = steps.id_ranges
-        sizes: Array = self._share().sizes_of_all_ranks(first_ids // steps.stride, counts)
-        if sizes.any() and not sizes.all():
-            raise UsageError(
-                f"{sizes.sum():,} steps cannot be shared among {len(sizes):,} ranks: one would get "
-                "none. Add steps, or use Uniform()."
-            )
-        return min(math.ceil(sizes.max() / self.batch_size), int(sizes.min()))
+        if self._drop_last:
+            return smallest // self.batch_size
+        return min(math.ceil(largest / self.batch_size), smallest)

@@ -1,11 +1,10 @@
 """Datasets for PyTorch's `DataLoader`."""
 
-import hashlib
+import functools
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from diskreplay._util import extras, validation
 from diskreplay._util.arrays import Array
@@ -15,8 +14,10 @@ from diskreplay.integrations._torch_batches import batches_for_loader, items_for
 from diskreplay.integrations._torch_epochs import Epochs
 from diskreplay.integrations._torch_parent import InParent
 from diskreplay.integrations._torch_plan import EpochPlan
+from diskreplay.integrations._torch_states import checking, identity_of
 from diskreplay.integrations._torch_versions import WorkerVersions
 from diskreplay.offline.mixture import Mixture
+from diskreplay.sampling.loader_progress import LoaderProgress
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
 from diskreplay.sampling.step_list import StepList
@@ -28,6 +29,8 @@ else:
     torch = extras.require("torch", "torch")
 
 __all__ = ["BatchDataset", "StepDataset"]
+
+_POLL_SECONDS = 0.005
 
 
 class StepDataset(torch.utils.data.Dataset):
@@ -81,6 +84,28 @@ class StepDataset(torch.utils.data.Dataset):
             return items_for_loader(batch, len(ids), sys._getframe().f_back)  # noqa: SLF001
         return list(map(self._transform, items_of(batch, len(ids))))
 
+    def state_dict(self) -> dict[str, Any]:
+        """Which step each index means, as a JSON dict. A `StatefulDataLoader` saves it."""
+        return dict(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raise unless each index means the same step as in the dataset that gave `state`."""
+        batcher = batcher_of(self._sampler)
+        with checking([batcher], state):
+            count, _ = state["steps"]
+            if list(state["steps"]) != self._state["steps"]:
+                raise UsageError(
+                    f"This state is of {count:,} steps of {batcher.handle.location}, and this "
+                    f"dataset has {self._steps.size:,} that are not the same, so the loader's "
+                    "indexes would mean other steps. Open the `version` that it was taken at, "
+                    "begin a new epoch without the state, or use a BatchDataset."
+                )
+
+    @functools.cached_property
+    def _state(self) -> dict[str, Any]:
+        steps = [self._steps.size, self._steps.fingerprint()]
+        return {"samplers": [identity_of(batcher_of(self._sampler))], "steps": steps}
+
     def _ids_at(self, indexes: Array) -> Array:
         size = len(self)
         if len(outside := indexes[(indexes < -size) | (indexes >= size)]):
@@ -89,13 +114,7 @@ class StepDataset(torch.utils.data.Dataset):
 
     def _require_same_steps_in_ranks(self) -> None:
         """Otherwise one index means other steps in other ranks, and their shares overlap."""
-        batcher, count = batcher_of(self._sampler), self._steps.size
-        (first_ids, _), starts = self._steps.id_ranges, self._steps.starts
-        # Merges join runs, so only those that do not continue the one before tell steps apart.
-        shifts = first_ids - starts[:-1] * self._steps.stride
-        (breaks,) = np.diff(shifts, prepend=shifts[:1] - 1).nonzero()
-        runs = np.array([first_ids[breaks], starts[breaks]])
-        own = [count, hashlib.sha256(runs.tobytes()).hexdigest()]
+        batcher, count, own = batcher_of(self._sampler), self._steps.size, self._state["steps"]
         self._steps_in_ranks = self._steps_in_ranks or _torch_ranks.all_answers(
             [batcher], "steps", own
         )
@@ -117,21 +136,29 @@ class BatchDataset(torch.utils.data.IterableDataset):
     share the epoch, and get equally many batches. The batches depend on the sampler's seed and on
     the epoch, but not on the number of workers.
 
-    After the sampler's `load_state_dict`, it goes on with the first batch that the loader had not
-    handed out. Its length is always that of a whole epoch.
+    After `load_state_dict`, its own or the sampler's, it goes on with the first batch that the
+    loader had not handed out. Under torchdata's `StatefulDataLoader`, the loader's state is enough.
+    Its length is always that of a whole epoch.
 
     Args:
         sampler: It may not be prioritized, and a mixture's must draw with replacement.
         batch_size: The steps in each batch.
         transform: Called on each batch, in the worker.
+        drop_last: Give only batches of exactly `batch_size` steps, and leave out the epoch's odd
+            steps. Uniform draws take the place of steps that are lost during the epoch.
     """
 
     def __init__(
-        self, sampler: Sampler | Mixture, batch_size: int, transform: Transform | None = None
+        self,
+        sampler: Sampler | Mixture,
+        batch_size: int,
+        transform: Transform | None = None,
+        *,
+        drop_last: bool = False,
     ) -> None:
         self._transform = checked_transform(transform)
         batch_size = validation.whole("batch_size", batch_size, 1)
-        epochs = Epochs(sampler, batch_size)
+        epochs = Epochs(sampler, batch_size, validation.flag("drop_last", drop_last))
         for batcher in epochs.batchers:
             if isinstance(batcher.selector, Prioritized):
                 raise UsageError(
@@ -143,31 +170,105 @@ class BatchDataset(torch.utils.data.IterableDataset):
                 raise UsageError("In workers, a mixture draws with replacement. Use Uniform().")
         epochs.rank()  # Raises for ranks without a common seed.
         self._epochs, self._versions = InParent(epochs), WorkerVersions(epochs.samplers)
+        # The rest is for a worker's copy. Its epoch's plan, and the number of its next batch:
+        self._plan: EpochPlan | None = None
+        self._next_number = 0
+        # The part of its state that stays the same during the epoch, once that was asked for.
+        self._epoch_state: dict[str, Any] | None = None
+        # After a load: how many batches it and the furthest worker are ahead of the earliest.
+        self._loaded_leads: tuple[int, int] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Go on with this epoch. Otherwise epochs count themselves."""
+        """Go on with this epoch. A loaded position in it is kept. Otherwise epochs count on."""
         self._epochs.call(Epochs.go_to, validation.whole("epoch", epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches that the loader has handed out, as a JSON dict.
+
+        In a worker, where a `StatefulDataLoader` calls it, the position is that worker's.
+        """
+        if (info := torch.utils.data.get_worker_info()) is None:
+            return self._state_at(self._epochs.local.position(), workers=0)
+        if self._plan is None:
+            raise UsageError(
+                "A worker has no position before iter(dataset). Give the loader the dataset "
+                "itself, or call iter(dataset) at once in the wrapper's __iter__."
+            )
+        if self._epoch_state is None:
+            self._epoch_state = self._state_at(self._plan.start, info.num_workers)
+        return self._epoch_state | {"batches_done": self._next_number}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()` of a dataset with the same tables and sampler options.
+
+        The rank, the number of ranks, `batch_size` and `drop_last` may differ.
+        """
+        info = torch.utils.data.get_worker_info()
+        workers = 0 if info is None else info.num_workers
+        with checking(self._epochs.local.batchers, state):
+            progress = LoaderProgress.from_json(
+                state["epoch_plan"][0] | {key: state[key] for key in ("epoch", "batches_done")}
+            )
+            if state["workers"] != workers:
+                raise UsageError(
+                    f"This state is of a loader with num_workers={state['workers']}, and this one "
+                    f"has {workers}. To change that, save the dataset's state_dict() instead."
+                )
+        if info is None:
+            self._epochs.local.load(progress)
+            return
+        loader = info.seed - info.id, workers
+        self._epochs.call(Epochs.load_in_worker, loader, info.id, progress)
+        # torchdata loads all workers' states before it asks any worker for a batch.
+        while not (numbers := self._epochs.call(Epochs.resumed_numbers, loader)):
+            time.sleep(_POLL_SECONDS)
+        self._loaded_leads = progress.batches_done - numbers[0], numbers[-1] - numbers[0]
 
     def __len__(self) -> int:
         return self._epochs.call(Epochs.batch_count)
 
     def __iter__(self) -> Iterator[Any]:
         if (info := torch.utils.data.get_worker_info()) is None:
-            batches = self._batches(self._epochs.local.plan_here())
+            self._epochs.local.go_to()
+            batches = self._batches_here()
         else:
             loader = info.seed - info.id, info.num_workers
-            plan = self._epochs.call(Epochs.plan_for, loader, info.id, info.dataset is self)
+            (lead, most_lead), self._loaded_leads = self._loaded_leads or (info.id, 0), None
+            is_direct = info.dataset is self and most_lead < info.num_workers
+            plan = self._epochs.call(Epochs.plan_for, loader, info.id, is_direct)
             self._versions.begin(info.num_workers)
-            batches = self._batches(plan, info.id, info.num_workers)
+            self._plan, self._epoch_state = plan, None
+            self._next_number = plan.start.batches_done + lead
+            batches = self._batches(plan, self._next_number, info.num_workers)
         return batches_for_loader(batches, sys._getframe().f_back)  # noqa: SLF001
 
-    def _batches(self, plan: EpochPlan, worker: int = 0, workers: int = 1) -> Iterator[Any]:
+    def _state_at(self, progress: LoaderProgress, workers: int) -> dict[str, Any]:
+        plan = progress.to_json()
+        return {
+            "epoch": plan.pop("epoch"),
+            "batches_done": plan.pop("batches_done"),
+            "workers": workers,
+            # torchdata walks through dicts at every batch, but takes a list as one value.
+            "epoch_plan": [plan],
+            "samplers": list(map(identity_of, self._epochs.local.batchers)),
+        }
+
+    def _batches_here(self) -> Iterator[Any]:
+        """The epoch begins only at its first batch, since torchdata discards unused iterators."""
+        plan = self._epochs.local.begin()
+        yield from self._batches(plan, plan.start.batches_done, 1)
+        self._epochs.local.note_end(plan.start.epoch)
+
+    def _batches(self, plan: EpochPlan, first: int, workers: int) -> Iterator[Any]:
         start, source, is_remote = plan.start, self._epochs.local.source, self._epochs.is_remote
-        numbers = range(start.batches_done + worker, start.batch_count, workers)
-        for number in numbers:
+        for number in range(first, start.batch_count, workers):
             batch = self._versions.read(plan.batch, source, number)
+            is_empty = batch is None
+            if batch is not None and self._transform is not None:
+                batch = self._transform(batch)
             # The parent counts what workers deliver, and needs only their start and their gaps.
-            if not is_remote or batch is None or number == numbers.start:
-                self._epochs.call(Epochs.note_read, start.epoch, number, batch is None)
-            if batch is not None:
-                yield batch if self._transform is None else self._transform(batch)
+            if not is_remote or is_empty or number == first:
+                self._epochs.call(Epochs.note_read, start.epoch, number, is_empty)
+            self._next_number = number + workers
+            if not is_empty:
+                yield batch

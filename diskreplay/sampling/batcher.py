@@ -30,7 +30,7 @@ from diskreplay.sampling.batch_limits import MOST_PREFETCHED, refuse_large_batch
 from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, View, ViewPlan
 from diskreplay.sampling.episode_groups import EpisodeGroups
 from diskreplay.sampling.episodes import GROUPS, Episodes
-from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.epoch import Epoch, joined_steps
 from diskreplay.sampling.loader_progress import LoaderRegistry
 from diskreplay.sampling.overlay.values import OverlayValues
 from diskreplay.sampling.overlay_binding import OverlayBinding
@@ -280,10 +280,22 @@ class Batcher:
         return self._read_given(drawable, slice_rows, timesteps, generator)
 
     def get_listed(
-        self, drawable: DrawableSteps, steps: StepList, indexes: Array, generator: Generator | None
+        self,
+        drawable: DrawableSteps,
+        steps: StepList,
+        indexes: Array,
+        generator: Generator | None,
+        refill_generator: Callable[[], Generator] | None,
     ) -> Batch | None:
-        """Like `get`, for those `steps` at `indexes` that are still drawable. None if none is."""
+        """Like `get`, for those `steps` at `indexes` that are still drawable. None if none is.
+
+        With `refill_generator`, uniform draws take the place of the steps that are gone.
+        """
         slice_rows, timesteps = steps.locate(drawable, indexes)
+        if refill_generator is not None and (missing := len(indexes) - len(timesteps)):
+            self.require_steps(drawable)
+            drawn = drawable.at_ranks(refill_generator().integers(drawable.total, size=missing))
+            slice_rows, timesteps = joined_steps([(slice_rows, timesteps), drawn])
         if not len(timesteps):
             return None
         return self._read_given(drawable, slice_rows, timesteps, generator)

@@ -46,7 +46,6 @@ class Epoch:
         steps: The steps of all data-parallel ranks.
         generator: Decides the order.
         share: Include only the steps of this data-parallel rank.
-        max_size: Include only this many steps, the oldest ones.
         cursor_step: How far the cursor moves for each step that is taken. It is above 1 only for
             the saved states of earlier releases, whose ranks took turns in one common order.
 
@@ -61,7 +60,6 @@ class Epoch:
         generator: np.random.Generator,
         share: RankShare | None = None,
         *,
-        max_size: int | None = None,
         cursor_step: int = 1,
     ) -> None:
         self.steps = steps
@@ -74,8 +72,6 @@ class Epoch:
             self.size = self._shared.size
             # If all ranks used one order, their simultaneous batches would hold neighbouring steps.
             generator = np.random.default_rng([int(generator.integers(2**63)), share.rank])
-        if max_size is not None:
-            self.size = min(self.size, max_size)
         # A cipher over few bits is far from uniform, and a small array costs nothing.
         is_small = self.size <= _MAX_EXPLICIT_ORDER
         self._explicit_order = generator.permutation(self.size) if is_small else None

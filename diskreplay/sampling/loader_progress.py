@@ -1,7 +1,7 @@
 """How far a data loader has come with a sampler, so that `state_dict()` can save that too.
 
-The torch integration's `BatchDataset` counts its own epochs and batches, but users checkpoint the
-sampler. The two meet in the sampler's `LoaderRegistry`.
+The torch integration's `BatchDataset` counts its own epochs and batches, and users may checkpoint
+only the sampler. The two meet in the sampler's `LoaderRegistry`.
 """
 
 import weakref
@@ -14,16 +14,30 @@ from diskreplay.sampling.step_list import IdRanges
 from diskreplay.storage import fields
 
 
+class Cut(NamedTuple):
+    """How an epoch's steps were cut into each rank's batches, and how many were handed out."""
+
+    batches_done: int
+    batch_count: int
+    batch_size: int
+    world_size: int
+
+
 class LoaderProgress(NamedTuple):
     """Where a dataset resumes: after the first `batches_done` batches of `epoch`.
 
     Attributes:
         epoch: The epoch's number, from 0.
         batches_done: How many of the epoch's batches the loader has handed out.
-        batch_count: In the middle of an epoch, how many batches it has for each rank.
+        batch_count: Once the epoch has begun, how many batches it has for each rank.
         batch_size: The dataset's batch size, or 0 if it is not known.
-        world_size: In the middle of an epoch, how many ranks share it.
-        id_ranges: In the middle of a shuffled epoch, the steps that it began with.
+        world_size: How many ranks share the epoch, or 0 if it has not begun.
+        id_ranges: The steps that the epoch began with, unless groups or sources decide.
+        drop_last: The dataset's option.
+        earlier_cuts: One for each restart in this epoch that changed how batches are cut. The
+            counts above are of the steps that those left over.
+        only_rank: The rank that `id_ranges` is of, if the ranks shuffle different steps.
+        seed: That of a dataset's loaded state, which takes the place of the sampler's.
     """
 
     epoch: int = 0
@@ -32,24 +46,44 @@ class LoaderProgress(NamedTuple):
     batch_size: int = 0
     world_size: int = 0
     id_ranges: IdRanges | None = None
+    drop_last: bool = False
+    earlier_cuts: tuple[Cut, ...] = ()
+    only_rank: int | None = None
+    seed: int | None = None
+
+    @property
+    def has_batches_left(self) -> bool:
+        """Whether the epoch has begun, and its last batch is still to come."""
+        return self.batches_done < self.batch_count
 
     def after(self, batches_done: int) -> "LoaderProgress":
         """Return the progress after so many batches of the same epoch."""
         return LoaderProgress(self.epoch, batches_done, *self[2:])  # Quicker than `_replace`.
+
+    def before(self, epoch: int) -> "LoaderProgress":
+        """Return the same dataset's progress before this epoch begins."""
+        return LoaderProgress(epoch, batch_size=self.batch_size, seed=self.seed)
 
     def to_json(self) -> dict[str, Any]:
         """Return the progress as JSON. The key of `id_ranges` there is "runs"."""
         saved = self._asdict()
         id_ranges = saved.pop("id_ranges")
         saved["runs"] = None if id_ranges is None else encode_id_ranges(id_ranges)
+        saved["earlier_cuts"] = list(map(list, self.earlier_cuts))
+        saved["seed"] = None if self.seed is None else hex(self.seed)
         return saved
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         """Invert `to_json`. Raises one of `fields.MALFORMED` if `saved` is malformed."""
-        counts = {name: fields.count(saved[name]) for name in cls._fields if name != "id_ranges"}
-        id_ranges = None if saved["runs"] is None else decode_id_ranges(saved["runs"])
-        return cls(**counts, id_ranges=id_ranges)
+        return cls(
+            **{name: fields.count(saved[name]) for name in ("epoch", *Cut._fields)},
+            id_ranges=None if saved["runs"] is None else decode_id_ranges(saved["runs"]),
+            drop_last=bool(saved["drop_last"]),
+            earlier_cuts=tuple(Cut(*map(fields.count, cut)) for cut in saved["earlier_cuts"]),
+            only_rank=None if saved["only_rank"] is None else fields.count(saved["only_rank"]),
+            seed=None if saved["seed"] is None else int(saved["seed"], 16),
+        )
 
 
 class EpochCounter(Protocol):
@@ -117,10 +151,10 @@ class LoaderRegistry:
         started = [report for report in reports if report is not None]
         if not started:
             return self.last
-        furthest, *others = started
-        if not furthest.batches_done and any(other.batches_done for other in others):
+        is_midway = [0 < report.batches_done < report.batch_count for report in started]
+        if any(is_midway) and not is_midway[0]:
             raise UsageError(
                 "Several datasets use this sampler, and its state has room for the position of "
-                "one. Give each BatchDataset a sampler of its own."
+                "one. Save each BatchDataset's own state_dict(), or give each a sampler."
             )
-        return furthest
+        return started[0]

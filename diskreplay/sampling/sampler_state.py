@@ -34,13 +34,20 @@ _FORMAT = 1
 _UNSET_OPTIONS: dict[str, Any] = {"where": None, "newest": None}
 
 
-def state_of(selector_state: SelectorState, view: View) -> dict[str, Any]:
-    """Return the state dict. The caller holds the store reader's lock."""
+def identity_of(selector_state: SelectorState, view: View) -> dict[str, Any]:
+    """Return the part of a state that says which samplers it fits."""
     return {
         "format": _FORMAT,
         "options": _options_of(view, selector_state),
         "table": _table_identity(selector_state.handle),
         "reservations": ancestry.owners_as_json(selector_state.handle.reader.state.reservations),
+    }
+
+
+def state_of(selector_state: SelectorState, view: View) -> dict[str, Any]:
+    """Return the state dict. The caller holds the store reader's lock."""
+    return {
+        **identity_of(selector_state, view),
         "random": selector_state.randomness.state(),
         "selector": selector_state.picker.state(selector_state.randomness),
         "loader": selector_state.loaders.progress().to_json(),
@@ -50,10 +57,10 @@ def state_of(selector_state: SelectorState, view: View) -> dict[str, Any]:
 def restore(selector_state: SelectorState, view: View, state: Mapping[str, Any]) -> None:
     """Load all of a state dict, or raise `UsageError` and change nothing."""
     try:
-        if state["format"] != _FORMAT:
-            raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
-        _refuse_other_options(view, selector_state, state)
-        _refuse_other_table(selector_state.handle, state)
+        refuse_other_options(view, selector_state, state)
+        loader_has_ids = "loader" in state and state["loader"]["runs"] is not None
+        if state["selector"] is not None or loader_has_ids:
+            refuse_other_table(selector_state.handle, state)
         randomness = Randomness.from_state(state["random"])
         progress = LoaderProgress.from_json(state["loader"]) if "loader" in state else None
         # This is the first change, and the last thing that can fail.
@@ -102,10 +109,12 @@ def _table_identity(handle: Handle) -> list[str]:
     return [handle.store_reader.log.index.store_id, handle.name]
 
 
-def _refuse_other_options(
+def refuse_other_options(
     view: View, selector_state: SelectorState, state: Mapping[str, Any]
 ) -> None:
-    """Raise unless the state was saved by a sampler with these options."""
+    """Raise unless the state has this format, and was saved by a sampler with these options."""
+    if state["format"] != _FORMAT:
+        raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
     options = _UNSET_OPTIONS | _options_of(view, selector_state)
     saved_options = _UNSET_OPTIONS | _default_options(type(view)) | state["options"]
     if saved_goals := saved_options.get("goals"):
@@ -123,19 +132,15 @@ def _refuse_other_options(
         raise UsageError(f"This state has the option {listed(unknown)}. Upgrade diskreplay.")
 
 
-def _refuse_other_table(handle: Handle, state: Mapping[str, Any]) -> None:
-    """Raise if the state holds step ids, and those mean other steps in this handle's table."""
-    loader_has_ids = "loader" in state and state["loader"]["runs"] is not None
-    has_step_ids = state["selector"] is not None or loader_has_ids
-    if has_step_ids and list(state["table"]) != _table_identity(handle):
+def refuse_other_table(handle: Handle, state: Mapping[str, Any]) -> None:
+    """Raise if the state's step ids mean other steps in this handle's table."""
+    if list(state["table"]) != _table_identity(handle):
         raise UsageError(
             "This state is of another store or table, where its step ids mean other steps. "
             "Open the store that it was taken from, or a copy of that."
         )
     saved_reservations = ancestry.reservations_from_json(state.get("reservations", ()))
-    if has_step_ids and not ancestry.reservations_agree(
-        saved_reservations, handle.reader.state.reservations
-    ):
+    if not ancestry.reservations_agree(saved_reservations, handle.reader.state.reservations):
         raise UsageError(
             "This state is of a copy of this store, and each has had other steps added since, so "
             "its step ids mean other steps here. Open the store that it was taken from."

@@ -1,5 +1,6 @@
 """The steps that were drawable at one time, numbered from 0 whatever changes later."""
 
+import hashlib
 import weakref
 from typing import Any, Self
 
@@ -44,6 +45,20 @@ class StepList:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compared": None}
+
+    def oldest(self, count: int) -> "StepList":
+        """Return the list of the first `count` steps."""
+        counts = np.diff(self.starts.clip(max=count))
+        return StepList((self.id_ranges[0][counts > 0], counts[counts > 0]), self.stride)
+
+    def fingerprint(self) -> str:
+        """Return a text that is equal for lists in which each index means the same step."""
+        first_ids, starts = self.id_ranges[0], self.starts
+        # Merges join ranges, so only those that do not continue the one before tell steps apart.
+        shifts = first_ids - starts[:-1] * self.stride
+        (breaks,) = np.diff(shifts, prepend=shifts[:1] - 1).nonzero()
+        ranges = np.concatenate([first_ids[breaks], starts[breaks], [self.size]])
+        return hashlib.sha256(ranges.astype("<i8").tobytes()).hexdigest()
 
     def ids_at(self, indexes: Array) -> Array:
         """Return the ids of the steps at these indexes."""

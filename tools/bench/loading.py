@@ -69,6 +69,7 @@ def loaders(folder: Path) -> Iterator[Result]:
     """A batch from a `DataLoader`, beside the same loader over arrays in RAM."""
     import torch
     from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+    from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore
 
     from diskreplay.integrations.torch import BatchDataset, StepDataset
 
@@ -88,12 +89,16 @@ def loaders(folder: Path) -> Iterator[Result]:
         for workers, (order, sampler) in itertools.product((0, 2), samplers.items()):
             # Importing TorchRL, as other benchmarks do, makes "spawn" the default.
             forking = {"persistent_workers": True, "multiprocessing_context": "fork"}
-            loader = partial(
-                DataLoader, batch_size=None, num_workers=workers, **(forking if workers else {})
+            options = {"batch_size": None, "num_workers": workers, **(forking if workers else {})}
+            ours = _next_batch(DataLoader(BatchDataset(sampler, _BATCH_SIZE), **options))
+            times = race(
+                {"ours": ours, "take": _next_batch(DataLoader(TakingDataset(), **options))}
             )
-            ours = _next_batch(loader(BatchDataset(sampler, _BATCH_SIZE)))
-            times = race({"ours": ours, "take": _next_batch(loader(TakingDataset()))})
             yield from against(f"`BatchDataset`, {order}, 256, {workers} workers", times)
+            if order == "shuffled":
+                stateful = StatefulDataLoader(BatchDataset(sampler, _BATCH_SIZE), **options)
+                times = race({"ours": _next_batch(stateful), "`DataLoader`": ours})
+                yield from against(f"`StatefulDataLoader`, shuffled, 256, {workers} workers", times)
 
         steps = StepDataset(uniform)
         tensors = TensorDataset(*map(torch.from_numpy, columns.values()))
