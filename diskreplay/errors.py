@@ -96,7 +96,7 @@ class FormatError(DiskReplayError, ValueError):
 
 
 class MissingExtraError(DiskReplayError, ImportError):
-    """An optional package is not installed."""
+    """An optional package is not installed, or cannot be imported."""
 
 
 class CapacityWarning(UserWarning):

@@ -19,6 +19,7 @@ from diskreplay.kernels import plain
 from diskreplay.storage.file_ranges import FileRanges
 
 ROOT = Path(__file__).parents[1]
+IS_NUMPY_1 = np.__version__.startswith("1.")
 
 
 def episode(obs, rewards=None, *, end="terminateds", **more):

@@ -1,5 +1,9 @@
-"""The build hook that compiles the kernels. Where that fails, their NumPy twins will run."""
+"""The build hook that compiles the kernels. Where that fails, their NumPy twins will run.
 
+With `DISKREPLAY_KERNELS=compiled`, the build fails instead.
+"""
+
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -41,12 +45,16 @@ def _compile(module: str, folder: str) -> str:
         module,
         [module.replace(".", "/") + ".pyx"],
         include_dirs=[np.get_include()],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
+            ("NPY_TARGET_VERSION", "NPY_1_25_API_VERSION"),  # Also the C API of NumPy 1.26.
+        ],
         # Integers wrap, and floats round, as they do in NumPy.
         extra_compile_args=["-O3", "-fwrapv", "-ffp-contract=off"],
     )
     (extension,) = cythonize([extension], build_dir=folder)
-    extension.optional = True  # A compiler that fails, or is missing, gives only a warning.
+    # For an optional extension, a compiler that fails, or is missing, gives only a warning.
+    extension.optional = os.environ.get("DISKREPLAY_KERNELS") != "compiled"
     distribution = Distribution({"ext_modules": [extension]})
     command = distribution.get_command_obj("build_ext")
     command.build_lib = command.build_temp = folder

@@ -10,10 +10,15 @@ def require(module: str, extra: str) -> Any:
     """Import and return `module`, or raise an error that names the pip extra that installs it."""
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"This needs {module}, which cannot be imported ({error}). Install it with pip install "
             f'"diskreplay[{extra}]".'
+        ) from error
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{module} is installed, but cannot be imported: {error}. Install a version that suits "
+            f'the other packages here, as pip install "diskreplay[{extra}]" does for NumPy 1.'
         ) from error
 
 

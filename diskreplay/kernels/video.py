@@ -26,8 +26,9 @@ def yuv_to_rgb(luma: Array, blue: Array, red: Array, height: int, width: int) ->
     for start in range(0, rows, strip):
         stop = min(start + strip, rows)
         u, v = (plane[start:stop, :columns].astype(np.int32) - 128 for plane in (blue, red))
+        y = luma[2 * start : 2 * stop, : 2 * columns]
         # The coefficients have 13 bits of fraction.
-        light = (luma[2 * start : 2 * stop, : 2 * columns] * np.int32(9539) >> 8).astype(np.int16)
+        light = (np.multiply(y, 9539, dtype=np.int32) >> 8).astype(np.int16)
         for channel, colour in enumerate([13075 * v, -3209 * u - 6660 * v, 16525 * u]):
             # The offset takes off the luma of black, and rounds. The product repeats each int16.
             pairs = ((colour - 148272) >> 8 & 0xFFFF) * 0x10001

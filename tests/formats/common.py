@@ -1,8 +1,14 @@
 """Small stores, and comparing what they hold."""
 
 import numpy as np
+import pytest
 
 import diskreplay as dr
+from tests.helpers import IS_NUMPY_1
+
+minari_reads_frames = pytest.mark.skipif(
+    IS_NUMPY_1, reason="Minari reads our frames from 0.5.4 on, which needs NumPy 2"
+)
 
 
 def episode(length, seed=0, *, terminal=True, obs=None):

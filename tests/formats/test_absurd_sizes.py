@@ -76,7 +76,7 @@ def zarr_group(folder, size, *, array):
 def zarr_text(folder, size, *, codec):
     root = zarr.open_group(folder / "a.zarr", mode="w", zarr_format=2)
     root.create_array("meta/episode_ends", data=np.array([1]))
-    root.create_array("data/obs", shape=(1,), dtype=str, compressors=codec)[0] = "a" * size
+    root.create_array("data/obs", shape=(1,), dtype=str, compressors=codec)[:] = ["a" * size]
     return folder / "a.zarr"
 
 

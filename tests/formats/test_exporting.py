@@ -20,7 +20,7 @@ from diskreplay.offline import scanning
 from diskreplay.store.store import handle_of
 from diskreplay.write.table_writer import EpisodePart
 from diskreplay.write.writer import Writer
-from tests.formats.common import episode, fill, held, plain
+from tests.formats.common import episode, fill, held, minari_reads_frames, plain
 
 FORMATS = ["minari", "d4rl", "zarr", "npz", "parquet"]
 EPISODES = [episode(4, 0), episode(1, 1, terminal=False), episode(3, 2)]
@@ -80,7 +80,9 @@ def test_a_round_trip_keeps_values_and_dtypes(stores, tmp_path, path, format, ki
     assert plain(held(path)) == plain(expected)
 
 
-@pytest.mark.parametrize("kind", ["plain", "nested", "extras"])
+@pytest.mark.parametrize(
+    "kind", ["plain", pytest.param("nested", marks=minari_reads_frames), "extras"]
+)
 def test_minari_reads_its_export(stores, tmp_path, monkeypatch, kind):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     export_dataset(stores[kind], tmp_path / "ours-v0", format="minari")

@@ -256,6 +256,15 @@ def test_the_missing_extra_is_named(tmp_path, path, monkeypatch):
     assert "diskreplay[parquet]" in refusal(log(tmp_path, f"{E} 0,1,0"), path)
 
 
+def test_a_package_that_refuses_to_load_is_not_called_missing(tmp_path, path, monkeypatch):
+    (tmp_path / "pyarrow.py").write_text("raise ImportError('pyarrow requires NumPy 2.0')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for module in [name for name in sys.modules if name.startswith("pyarrow")]:
+        monkeypatch.delitem(sys.modules, module)
+    message = refusal(log(tmp_path, f"{E} 0,1,0"), path)
+    assert "is installed, but cannot be imported: pyarrow requires NumPy 2.0" in message
+
+
 VALUES = {
     "action": [[0.0, 100.0], [1.0, 2.0]],
     "won": [True, False],

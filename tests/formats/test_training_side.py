@@ -16,9 +16,9 @@ from minari.data_collector import EpisodeBuffer
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from diskreplay.integrations.gymnasium import Recorder, VectorRecorder, spaces_of
-from tests.formats.common import column, episode, fill, held, plain
+from tests.formats.common import column, episode, fill, held, minari_reads_frames, plain
 from tests.formats.test_samples import SAMPLES
-from tests.helpers import ROOT, unavailable
+from tests.helpers import IS_NUMPY_1, ROOT, unavailable
 from tests.segment.frames.common import frames, numbers_of
 
 PEERS = ROOT / ".cache/lerobot"
@@ -48,20 +48,20 @@ def datasets(tmp_path, monkeypatch):
 
 def test_minari_recovers_a_recorded_environment_and_replays_an_episode(path, datasets):
     with dr.open(path, "a") as store:
-        env = Recorder(gym.make("Taxi-v4", max_episode_steps=7, is_rainy=True), store)
+        env = Recorder(gym.make("FrozenLake-v1", max_episode_steps=7, map_name="8x8"), store)
         for seed in (3, 4):
             env.reset(seed=seed)
             while not any(env.step(seed - 2)[2:4]):
                 pass
-        store.update_attrs({"ref_min_score": -10.0, "ref_max_score": 10.0, "description": "Rain"})
-    export_dataset(path, datasets / "ours/taxi-v0", format="minari")
-    assert list(minari.list_local_datasets()) == ["ours/taxi-v0"]
-    dataset = minari.load_dataset("ours/taxi-v0")
-    assert dataset.action_space == env.action_space == gym.spaces.Discrete(6)
+        store.update_attrs({"ref_min_score": -10.0, "ref_max_score": 10.0, "description": "Ice"})
+    export_dataset(path, datasets / "ours/lake-v0", format="minari")
+    assert list(minari.list_local_datasets()) == ["ours/lake-v0"]
+    dataset = minari.load_dataset("ours/lake-v0")
+    assert dataset.action_space == env.action_space == gym.spaces.Discrete(4)
     assert dataset.observation_space == env.observation_space
     assert minari.get_normalized_score(dataset, np.zeros(1)).tolist() == [0.5]
     recovered = dataset.recover_environment()
-    assert (recovered.spec.max_episode_steps, recovered.spec.kwargs["is_rainy"]) == (7, True)
+    assert (recovered.spec.max_episode_steps, recovered.spec.kwargs["map_name"]) == (7, "8x8")
     for theirs, ours in zip(dataset, held(path), strict=True):
         (about,) = dataset.storage.get_episode_metadata([theirs.id])
         outcomes = [recovered.reset(seed=int(about["seed"]))]
@@ -119,7 +119,7 @@ def test_minari_recovers_no_environment_rather_than_another(path, datasets, make
 
 def test_minari_samples_filters_splits_and_combines_exports(path, datasets, tmp_path):
     for mode in (None, "ansi"):
-        record(path, gym.make("Taxi-v4", max_episode_steps=4, render_mode=mode))
+        record(path, gym.make("FrozenLake8x8-v1", max_episode_steps=4, render_mode=mode))
     with dr.open(path, "a") as store:
         store.update_attrs({"author": "Ada", "author_email": ["ada@example.org"]})
     dataset, ours = exported_to_minari(path, datasets), held(path)
@@ -133,10 +133,13 @@ def test_minari_samples_filters_splits_and_combines_exports(path, datasets, tmp_
     assert both.recover_environment().spec.max_episode_steps == 4
     assert both.storage.metadata["author"] == {"Ada"}
     import_dataset(datasets / "both-v0", back := tmp_path / "back")
+    # Minari 0.5.3, the last for NumPy 1, ignores a filter when it combines datasets.
+    of_short = slice(None) if IS_NUMPY_1 else slice(1, None, 2)
     for name in ("obs", "next_obs", "actions", "rewards"):
-        assert column(back, name) == column(path, name)[1::2] + column(path, name)
+        assert column(back, name) == column(path, name)[of_short] + column(path, name)
 
 
+@minari_reads_frames
 def test_an_export_with_frames_names_a_minari_that_reads_them(path, datasets):
     fill(path, [columns := episode(2, obs=lambda _, rows: frames(range(rows), (32, 48, 3)))])
     dataset = exported_to_minari(path, datasets)
@@ -472,6 +475,13 @@ def test_lerobots_statistics_of_many_episodes_and_of_a_long_one(tmp_path, path):
     rows = np.concatenate(states)
     np.testing.assert_allclose(stats["std"], np.nanstd(rows, axis=0))
     np.testing.assert_allclose(stats["q10"], np.nanquantile(rows, 0.1, axis=0), atol=0.03)
+
+
+def test_lerobots_statistics_of_pixels_are_not_rounded_to_float16(tmp_path, path):
+    fill(path, [{"obs": {"images": {"camera": np.full((3, 32, 48, 3), 200, np.uint8)}}}])
+    export_dataset(path, tmp_path / "out", format="lerobot")
+    stats = json.loads((tmp_path / "out/meta/stats.json").read_text())
+    np.testing.assert_allclose(stats["observation.images.camera"]["mean"], 200 / 255, rtol=1e-6)
 
 
 def test_an_export_for_lerobot_comes_back_with_the_same_frames(tmp_path, path):

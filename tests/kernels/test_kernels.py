@@ -900,11 +900,13 @@ def test_the_environment_chooses_the_kernels(compiled, monkeypatch):
         assert process.wait() == 1
 
 
-def test_a_seed_gives_the_same_batches_with_either_kind(compiled, tmp_path, monkeypatch):
+def test_a_seed_gives_the_same_batches_with_either_kind_and_any_numpy(
+    compiled, tmp_path, monkeypatch
+):
     code = """
         import hashlib, tempfile
 
-        random, digest = np.random.default_rng(0), hashlib.sha256()
+        random, exact, portable = np.random.default_rng(0), hashlib.sha256(), hashlib.sha256()
         folder, obs = tempfile.mkdtemp(dir=sys.argv[1]), np.zeros((5, 40))
         with dr.open(folder, "a", capacity=900, cache=30_000, flush_every=None) as store:
             views = dr.Transitions(n_step=3, frame_stack=2), dr.Windows(6, offsets={"obs": [2, -3]})
@@ -917,14 +919,18 @@ def test_a_seed_gives_the_same_batches_with_either_kind(compiled, tmp_path, monk
                 for sampler in samplers:
                     batch = sampler.sample(20)
                     sampler.update_priorities(batch["ids"], random.exponential(size=20))
-                    digest.update(b"".join(array.tobytes() for array in batch.values()))
-        print(digest.hexdigest())
+                    for array in batch.values():
+                        exact.update(array.tobytes())
+                        # The last bit of a float64 power depends on the processor.
+                        portable.update(array.dtype.str.encode() + array.astype("f4").tobytes())
+        print(exact.hexdigest(), portable.hexdigest()[:16])
     """
     digests = set()
     for kind in ("compiled", "numpy"):
         monkeypatch.setenv("DISKREPLAY_KERNELS", kind)
         digests.add(run_python(code, tmp_path))
-    assert len(digests) == 1
+    # `make test` runs this on the newest NumPy, and `make test-twins` on the oldest.
+    assert [both.split()[1] for both in digests] == ["77953115f8a3eda4"]
 
 
 @pytest.mark.heavy

@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 import diskreplay as dr
 from diskreplay.segment import codecs
-from tests.helpers import everything, stock_zarr_arrays
+from tests.helpers import IS_NUMPY_1, everything, stock_zarr_arrays
 
 dtypes = st.sampled_from(
     ["?", "u1", "i2", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16", ">i4", ">f8"]
@@ -183,6 +183,7 @@ def test_large_reads_that_are_decoded_in_threads(path, cache):
                 assert np.array_equal(batch["frames"], frames[batch["place"]])
 
 
+@pytest.mark.skipif(IS_NUMPY_1, reason="an array of NumPy 1 has at most 32 axes")
 def test_a_column_has_at_most_32_axes_a_step(store):
     with pytest.raises(dr.SchemaError, match="33 axes"):
         store.add_episode({"x": np.ones((2, *[1] * 33))})

@@ -69,7 +69,7 @@ def loaders(folder: Path) -> Iterator[Result]:
     """A batch from a `DataLoader`, beside the same loader over arrays in RAM."""
     import torch
     from torch.utils.data import DataLoader, IterableDataset, TensorDataset
-    from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore
+    from torchdata.stateful_dataloader import StatefulDataLoader
 
     from diskreplay.integrations.torch import BatchDataset, StepDataset
 

@@ -162,7 +162,7 @@ def sampled_pixels(
         for row in np.unique(np.linspace(0, len(episode) - 1, count, dtype=int)).tolist():
             frames = camera.frames(episode.read_part(row, row + 1, parts[camera.column.keys]))
             stride = max(max(frames.shape) // _PIXELS, 1)
-            yield {camera.name: frames[:, ::stride, ::stride] / np.float32(255)}
+            yield {camera.name: frames[:, ::stride, ::stride].astype(np.float32) / 255}
 
 
 def stats(running: Mapping[str, RunningStats], features: list[Feature], steps: int) -> Any:

@@ -185,7 +185,7 @@ def test_statistics_per_channel_pool_the_pixels(store, shape, axes):
     for ours, theirs in zip(
         found[1:], [*expected, np.quantile(values, 0.25, **pooled)], strict=True
     ):
-        np.testing.assert_allclose(ours, theirs, strict=False)
+        np.testing.assert_allclose(ours, theirs)
         assert ours.shape == theirs.shape
     assert found.normalize(values).std(**pooled) == pytest.approx(1, abs=1e-5)
 
