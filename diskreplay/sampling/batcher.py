@@ -94,6 +94,7 @@ class Batcher:
         self.has_groups = isinstance(view, Episodes) and view.group_by is not None
         self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self.is_closed = False
+        self._includes_next_obs = False
         # What reads ahead for an iterator from `Sampler.batches`. At most one is active.
         self._read_ahead: ReadAhead | None = None
         # The table's edit state and the overlay's number of columns when that began. After a change
@@ -156,6 +157,14 @@ class Batcher:
         read the store, and sees each delivered batch once, in order.
         """
         return batch if self.transform is None else transformed(self.transform, batch)
+
+    def include_next_obs(self) -> None:
+        """Make "all columns" include `next_obs` in every view. Call it before the first draw.
+
+        This is for an adapter whose table has no columns yet, so that it cannot name them.
+        """
+        self._includes_next_obs = True
+        self._batch_reader = self.selector_state.picker.drawable = None  # So both are made again.
 
     def load_saved_priorities(self, name: str) -> None:
         """Take over the priorities that are saved in the store under `name`, and write nothing."""
@@ -475,6 +484,8 @@ class Batcher:
         if self._batch_reader is None or self._batch_reader.schema is not schema:
             self.handle.refuse_items()
             view, columns, with_overlay = self.view, self.columns, None
+            if columns is None and self._includes_next_obs:
+                columns = list(schema.readable)
             if self._binding is not None:
                 view, columns = self._binding.options_for(schema, columns)
                 with_overlay = functools.partial(self._binding.steps_for, schema)

@@ -25,6 +25,7 @@ from bench import (
     remote,
     scale,
     sharing,
+    torchrl_training,
     training,
     turnover,
     views,
@@ -45,6 +46,7 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(loading.loaders, loading.torchrl, loading.d3rlpy),
     *(changing.many_episodes, changing.edits, changing.labels, changing.many_tables),
     *(atari.sampling, atari.writing, training.sac, training.dqn),
+    *(torchrl_training.torchrl_dqn, torchrl_training.torchrl_calls),
     *(
         cheetah.rllib,
         atari.reading_ahead,

@@ -5,11 +5,14 @@ import dataclasses
 import json
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import tensordict
+import torch
+from torchrl import data
 
-from diskreplay._util import extras, nested, validation
+from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import ReadOnlyError, UsageError
 from diskreplay.read.drawable import DrawableSteps
@@ -21,17 +24,6 @@ from diskreplay.sampling.transform import with_arrays
 from diskreplay.sampling.transitions import Transitions, spans_of
 from diskreplay.sampling.windows import Windows
 from diskreplay.segment.schema import TERMINATEDS
-
-if TYPE_CHECKING:
-    import tensordict
-    import torch
-    from torchrl import data
-else:
-    data, tensordict, torch = (
-        extras.require(module, "torchrl") for module in ("torchrl.data", "tensordict", "torch")
-    )
-
-__all__ = ["SamplerStorage"]
 
 _AT_ROOT = {"obs": "observation", "actions": "action"}
 _IN_NEXT = {"rewards": "reward", "terminateds": "terminated", "truncateds": "truncated"}
@@ -185,6 +177,19 @@ class SamplerStorage(data.Storage):
         self._drawn = index, batch
         return index
 
+    def _indexes_of_new(self, ids: Array) -> Any:
+        """Return the indexes of those steps that can be drawn. `update_priority` accepts them."""
+        batcher = batcher_of(self._sampler)
+
+        def find(drawable: DrawableSteps) -> Array:
+            slice_rows, timesteps, is_drawable = drawable.find(ids)
+            indexes = drawable.ranks_of(slice_rows[is_drawable], timesteps[is_drawable])
+            if batcher.is_prioritized and len(indexes):
+                self._recent.appendleft(_Draw(indexes.copy(), ids[is_drawable], is_updated=True))
+            return indexes
+
+        return torch.from_numpy(batcher.read(find))
+
     def _refuse_other_samplers(self) -> None:
         selector = batcher_of(self._sampler).selector
         for theirs in (type(buffer.sampler) for buffer in self._buffers):
@@ -272,11 +277,15 @@ class SamplerStorage(data.Storage):
         if flags := [following[name] for name in ("terminated", "truncated") if name in following]:
             following["done"] = np.logical_or.reduce(flags)
         following = {k: v[..., None] if v.ndim == len(axes) else v for k, v in following.items()}
+        found = self._tensordict(batch, following, shape)
+        return found.refine_names(None, "time") if is_sequence else found
+
+    def _tensordict(self, batch: Batch, following: Batch, shape: tuple[int, ...]) -> Any:
+        """Put the columns under TorchRL's keys. `following` has the reward and the end flags."""
         if "next_obs" in batch:
             following["observation"] = batch.pop("next_obs")
         entries = {_AT_ROOT.get(name, name): value for name, value in batch.items()}
-        found = _tensors(entries | {"next": following}, shape)
-        return found.refine_names(None, "time") if is_sequence else found
+        return as_tensors(entries | {"next": following}, shape)
 
     def _empty(self) -> None:
         self.set(0, None)
@@ -312,13 +321,14 @@ def _mark_sequences(batch: Batch, following: Batch, *, are_episodes: bool) -> No
     batch |= {"is_init": is_first[..., None], "collector": {"mask": mask}}
 
 
-def _tensors(value: Any, shape: tuple[int, ...]) -> Any:
+def as_tensors(value: Any, shape: tuple[int, ...]) -> Any:
+    """Return nested arrays as a TensorDict of this batch shape. Objects become non-tensor data."""
     if isinstance(value, dict | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        parts = {str(key): _tensors(part, shape) for key, part in items if part is not None}
+        parts = {str(key): as_tensors(part, shape) for key, part in items if part is not None}
         return tensordict.TensorDict(parts, shape)
     if value.dtype.kind != "O":
         return torch.from_numpy(value)
     if len(shape) > 1:
-        return tensordict.NonTensorStack(*(_tensors(row, shape[1:]) for row in value))
+        return tensordict.NonTensorStack(*(as_tensors(row, shape[1:]) for row in value))
     return tensordict.NonTensorStack(*map(tensordict.NonTensorData, value.tolist()))

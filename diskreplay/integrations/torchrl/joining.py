@@ -1,0 +1,163 @@
+"""Decides which of the store's streams each row of a batch continues.
+
+A row's *label* is its trajectory id. In a batch without ids, it is the environment's place in the
+batch. A *piece* is rows of one label in time order, and a *tail* is where an unfinished piece left
+off. A piece continues a tail only if it has the same label, and begins with the observation that
+the tail led to. Within a piece, the store itself ends an episode at a flag, and wherever a next
+observation is not the following one.
+"""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay._util.arrays import Array
+from diskreplay.segment.schema import NEXT_OBS, OBS, TERMINATEDS, TRUNCATEDS
+from diskreplay.store.handle import Handle
+
+# Collectors count their ids apart, so this many of them can have a tail with one id.
+_TAILS_OF_AN_ID = 16
+# Of labels, and of first observations. To forget a tail only leaves its episode unfinished.
+_REMEMBERED = 1 << 15
+# Shorter runs go in step by step, since each `add` stores one more observation and a record.
+_SHORTEST_ADD, _SHORTEST_ADD_OF_LARGE_OBS, _LARGE_OBS_BYTES = 4, 16, 1024
+_FEWEST_IN_A_VECTOR = 3
+
+
+class Joiner:
+    """Adds batches to a table, and remembers their tails."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._first_stream = self._next_stream = handle.writer().new_streams()
+        # Streams whose last episode has finished.
+        self._idle_streams: list[int] = []
+        # By label, oldest first: the hash of each tail's next observation, and its stream.
+        self._tails: dict[tuple[bool, int], list[tuple[int, int]]] = {}
+        # The hashes of observations with which a piece began and continued nothing.
+        self._starts: collections.OrderedDict[int, None] = collections.OrderedDict()
+        # Whether one id has stood for two episodes, as with a second collector.
+        self._are_ids_reused = False
+
+    def add(self, columns: Mapping[str, Any], labels: Array, has_ids: bool, is_flat: bool) -> Array:
+        """Add checked rows, and return their step ids.
+
+        `is_flat` says that the rows of one label may be those of several environments in turn.
+        """
+        order = labels.argsort(kind="stable")
+        is_first = np.ones(len(order), bool)
+        is_first[1:] = labels[order[1:]] != labels[order[:-1]]
+        if is_flat:  # Only a first observation tells where the next environment's rows may begin.
+            hashes = _hashes(columns[OBS], order)
+            is_first |= [seen in self._starts or seen == hashes[0] for seen in hashes]
+        (starts,) = is_first.nonzero()
+        stops = np.append(starts[1:], len(order))
+        in_batch_order = order[starts].argsort()
+        starts, stops = starts[in_batch_order], stops[in_batch_order]
+        firsts, lasts = order[starts], order[stops - 1]
+        pieces = zip(
+            labels[firsts].tolist(),
+            _hashes(columns[OBS], firsts),
+            _hashes(columns[NEXT_OBS], lasts),
+            (columns[TERMINATEDS][lasts] | columns[TRUNCATEDS][lasts]).tolist(),
+            map(slice, starts.tolist(), stops.tolist()),
+            strict=True,
+        )
+
+        runs: dict[int, list[Array]] = {}
+        # The streams that are idle after this batch. The last may be that of the previous piece.
+        finished: list[int] = []
+        was_done = False
+        for number, first_obs, last_obs, is_done, rows in pieces:
+            label = has_ids, number
+            is_known, tails = label in self._tails, self._tails.pop(label, [])
+            if has_ids and is_known and all(first_obs != seen for seen, _ in tails):
+                self._are_ids_reused = True
+            stream = self._take_tail(tails, first_obs, has_ids)
+            if stream is None:
+                stream = finished.pop() if was_done else self._idle_stream()
+            runs.setdefault(stream, []).append(order[rows])
+            if was_done := is_done:
+                finished.append(stream)
+            else:
+                tails.append((last_obs, stream))
+            self._tails[label] = tails
+        if len(self._tails) > 2 * _REMEMBERED:
+            self._tails = dict(list(self._tails.items())[-_REMEMBERED:])
+        try:
+            ids = self._write(columns, {s: np.concatenate(parts) for s, parts in runs.items()})
+        except BaseException:
+            self._tails.clear()  # They may be ahead of what the store has.
+            raise
+        self._idle_streams += finished
+        return ids
+
+    def _idle_stream(self) -> int:
+        """Return a stream that has no open episode."""
+        if self._idle_streams:
+            return self._idle_streams.pop()
+        self._next_stream += 1
+        return self._next_stream - 1
+
+    def _take_tail(self, tails: list[tuple[int, int]], first_obs: int, has_ids: bool) -> int | None:
+        """Remove the tail whose stream a piece goes to, and return that stream, if there is one."""
+        streams = [stream for last_obs, stream in tails if last_obs == first_obs]
+        if streams:
+            tails[:] = [tail for tail in tails if tail[0] != first_obs]
+            # Unless ids tell episodes apart, a reset may have given that observation by chance.
+            may_be_reset = (self._are_ids_reused or not has_ids) and first_obs in self._starts
+            return streams[0] if len(streams) == 1 and not may_be_reset else None
+        self._starts[first_obs] = None
+        self._starts.move_to_end(first_obs)
+        if len(self._starts) > _REMEMBERED:
+            self._starts.popitem(last=False)
+        # The store begins a new episode here, and its views notice if that happens at every step.
+        return tails.pop(0)[1] if len(tails) >= (_TAILS_OF_AN_ID if has_ids else 1) else None
+
+    def _write(self, columns: Mapping[str, Any], runs: dict[int, Array]) -> Array:
+        """Add each stream's rows, in few calls. Returns the step id of each row."""
+        writer, ids = self._handle.writer(), np.empty(len(columns[TERMINATEDS]), np.int64)
+        longest, width = max(map(len, runs.values())), self._next_stream - self._first_stream
+        is_large = sum(leaf[:1].nbytes for leaf in _leaves(columns[OBS])) > _LARGE_OBS_BYTES
+        if longest >= max(_SHORTEST_ADD_OF_LARGE_OBS if is_large else _SHORTEST_ADD, len(runs)):
+            for stream, rows in runs.items():
+                ids[rows] = writer.add(_rows_of(columns, rows), stream)
+        elif len(runs) < max(_FEWEST_IN_A_VECTOR, width / 16):
+            for stream, rows in runs.items():
+                for row in rows.tolist():
+                    ids[row] = writer.add_step(_rows_of(columns, row), stream)
+        else:
+            # Each vector step is over all our streams, since those of a stage must not overlap.
+            grid = np.full((longest, width), -1)
+            for stream, rows in runs.items():
+                grid[: len(rows), stream - self._first_stream] = rows
+            for rows, skip in zip(grid, grid < 0, strict=True):
+                step_ids = writer.add_vector_step(_rows_of(columns, rows), skip, self._first_stream)
+                ids[rows[~skip]] = step_ids[~skip]
+        return ids
+
+
+def _rows_of(columns: Mapping[str, Any], rows: Array | int) -> dict[str, Any]:
+    """Like `nested.rows_of`, without the checks that would take most of a short add's time."""
+    return {
+        name: _rows_of(part, rows) if type(part) is dict else part[rows]
+        for name, part in columns.items()
+    }
+
+
+def _leaves(obs: Any) -> list[Array]:
+    """Return the parts by name, since TorchRL's order differs between the root and "next"."""
+    if type(obs) is not dict:
+        return [obs]
+    return [leaf for name in sorted(obs) for leaf in _leaves(obs[name])]
+
+
+def _hashes(obs: Any, rows: Array) -> list[int]:
+    """Hash these rows' bits. The store compares them exactly, so a collision joins nothing."""
+    parts = [
+        leaf[rows].tolist() if leaf.dtype == object else [row.tobytes() for row in leaf[rows, None]]
+        for leaf in _leaves(obs)
+    ]
+    return list(map(hash, zip(*parts, strict=True)))
