@@ -17,8 +17,8 @@ def require(module: str, extra: str) -> Any:
         ) from error
     except ImportError as error:
         raise MissingExtraError(
-            f"{module} is installed, but cannot be imported: {error}. Install a version that suits "
-            f'the other packages here, as pip install "diskreplay[{extra}]" does for NumPy 1.'
+            f"{module} is installed, but cannot be imported: {str(error).rstrip('.')}. If it lacks "
+            f'a package, or has one in an unsuitable version, pip install "diskreplay[{extra}]".'
         ) from error
 
 
