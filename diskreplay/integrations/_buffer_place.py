@@ -1,6 +1,5 @@
 """Where a training library's replay buffer keeps its steps, and with which options."""
 
-import contextlib
 import inspect
 import os
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from diskreplay.storage.locations import Location, backend_for, is_url
 from diskreplay.storage.log import load_newest, refuse_foreign, versions
 from diskreplay.storage.s3.options import without_keys
 from diskreplay.store import backing_store
+from diskreplay.store.opening import checked_options
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 
@@ -70,10 +70,9 @@ class Place:
         return self.open_options.get("storage_options")
 
     def check_options(self) -> None:
-        """Raise for values that `open` would refuse. It checks them before it finds no store."""
-        options = {**self.open_options, "storage_options": None}
-        with contextlib.suppress(StoreNotFoundError):
-            open_store(os.devnull, "r", **options)
+        """Raise for values that `open` would refuse."""
+        others = self.open_options.keys() - {"table", "storage_options"}  # `checked` saw those.
+        checked_options(**{name: self.open_options[name] for name in others})
 
     def check_path(self) -> None:
         """Raise if a local path is a file, or a folder with other things. It writes nothing."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from diskreplay._util import memory, validation
 from diskreplay.errors import UsageError, reporting
@@ -72,17 +72,19 @@ def open(
                 'version opens the store as it was, so it needs mode "r" and no follow.'
             )
         version = version if isinstance(version, str) else validation.whole("version", version)
-    is_never_due = flush_every is None or flush_every == math.inf
-    flush_seconds = None if is_never_due else validation.real("flush_every", flush_every)
-    grace = validation.real("grace", grace)
-    table_codecs = checked_codecs(codecs)
-    signal_numbers = None if flush_on is None else signals.checked(flush_on)
+    options = checked_options(
+        capacity_check=capacity_check,
+        follow=follow,
+        cache=cache,
+        flush_every=flush_every,
+        grace=grace,
+        flush_on=flush_on,
+        codecs=codecs,
+    )
     settings = OpenOptions(
-        cache=memory.default_cache() if cache is None else validation.byte_count("cache", cache),
-        capacity_check=validation.choice(
-            "capacity_check", capacity_check, ("raise", "warn", "off")
-        ),
-        follow=None if follow is None else validation.real("follow", follow),
+        cache=memory.default_cache() if options.cache is None else options.cache,
+        capacity_check=options.capacity_check,
+        follow=options.follow,
         pinned=version is not None,
         shared_cache=memory.default_shared_cache() if cache is None and mode == "r" else 0,
     )
@@ -96,12 +98,49 @@ def open(
     writer = None
     if mode == "a":
         features.require_for_writing(backend.location, index.write_features)
-        writer = Writer(store_log, flush_seconds, grace)
+        writer = Writer(store_log, options.flush_every, options.grace)
     session = Session(store_log, settings, writer)
     try:
-        store = open_table(Handle(session, table), capacity, table_codecs)
+        store = open_table(Handle(session, table), capacity, options.codecs)
     except BaseException:
         session.store_reader.files.close()
         raise
-    signals.watch(session, signal_numbers)
+    signals.watch(session, options.flush_on)
     return store
+
+
+class CheckedOptions(NamedTuple):
+    """Those arguments of `open` that depend on neither the store nor the mode."""
+
+    capacity_check: CapacityCheck
+    follow: float | None
+    cache: int | None
+    flush_every: float | None
+    grace: float
+    flush_on: list[int] | None
+    codecs: Codecs
+
+
+def checked_options(
+    *,
+    capacity_check: CapacityCheck = "raise",
+    follow: float | None = None,
+    cache: int | str | None = None,
+    flush_every: float | None = None,
+    grace: float = garbage_collection.GRACE_SECONDS,
+    flush_on: Iterable[int] | None = None,
+    codecs: Codecs | None = None,
+) -> CheckedOptions:
+    """Check these arguments of `open`, which a replay buffer does long before it opens a store."""
+    is_never_due = flush_every is None or flush_every == math.inf
+    return CheckedOptions(
+        flush_every=None if is_never_due else validation.real("flush_every", flush_every),
+        grace=validation.real("grace", grace),
+        codecs=checked_codecs(codecs),
+        flush_on=None if flush_on is None else signals.checked(flush_on),
+        cache=None if cache is None else validation.byte_count("cache", cache),
+        capacity_check=validation.choice(
+            "capacity_check", capacity_check, ("raise", "warn", "off")
+        ),
+        follow=None if follow is None else validation.real("follow", follow),
+    )
