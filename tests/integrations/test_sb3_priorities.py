@@ -320,6 +320,12 @@ def test_a_killed_run_gets_its_priorities_back(path, tmp_path):
     assert flushed(resumed)["sb3"][:20] == REWARDS
 
 
+def test_steps_of_the_warm_up_that_were_never_drawn_keep_their_priority(path):
+    model = frozen(path, gradient_steps=0).learn(20)
+    steps = drawn(model, 8)
+    assert flushed(model)["sb3"] == [REWARDS[n] if n in steps else 1 for n in range(20)]
+
+
 def test_a_model_that_takes_over_in_one_process_has_the_last_updates(path):
     first = settled(frozen(path))
     second = frozen(path, buffer={"resume": True}).learn(4)

@@ -20,7 +20,10 @@ import time
 import weakref
 from collections.abc import Callable
 
+import numpy as np
+
 from diskreplay._runtime import lifecycle, threads
+from diskreplay._util.arrays import NO_INDEXES
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting, storage_error
 from diskreplay.sampling.priorities import delta, journal
 from diskreplay.sampling.priorities.delta import Delta
@@ -32,6 +35,7 @@ from diskreplay.sampling.priorities.save_folder import (
     SaveFolder,
     last_number_saved_by_a_run,
 )
+from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.storage import ancestry, names
 from diskreplay.storage.index import Reservation
 
@@ -143,6 +147,9 @@ class PrioritySaver:
                     "had other steps added. Choose another name or path."
                 )
             picker.load(saved)
+        elif picker.count:
+            # The journal records a step only when it arrives, so these must arrive again.
+            picker.load(PrioritySnapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), picker.highest))
         picker.start_journal()
         self._picker = picker
         if saved is not None:
