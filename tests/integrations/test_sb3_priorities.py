@@ -335,30 +335,29 @@ def test_a_model_that_takes_over_in_one_process_has_the_last_updates(path):
         drawn(first, 1)
 
 
-def test_shared_runs_keep_their_priorities_apart(path, tmp_path):
-    def resumed(name):
-        model = prioritized_dqn().load(tmp_path / name, Counter(), gradient_steps=0)
+def test_each_shared_model_has_one_set_of_priorities_through_restarts(path, tmp_path):
+    def resumed(name, **options):
+        model = prioritized_dqn().load(tmp_path / name, Counter(), gradient_steps=0, **options)
         drawn(model.learn(4, reset_num_timesteps=False), 1)
         return model
 
     def lowest_of_each():
         return sorted(min(priorities[:20]) for priorities in stored(path).values())
 
-    first = settled(frozen(path, buffer={"shared": True}))
-    first.save(tmp_path / "first")
-    first.replay_buffer.flush()
-    second = with_other_priorities(resumed("first"))
-    second.save(tmp_path / "second")
-    for model in (second, first):
+    settled(frozen(path)).save(tmp_path / "alone")
+    first = resumed("alone", **on_disk(path, shared=True))
+    second = with_other_priorities(resumed("alone", **on_disk(path, shared=True)))
+    for name, model in (("second", second), ("first", first)):
+        model.save(tmp_path / name)
         drawn(model, 3000)
         model.replay_buffer.close()
-    assert lowest_of_each() == [1, 11]
+    assert lowest_of_each() == [1, 1, 11]
     newcomer = frozen(path, buffer={"shared": True, "resume": True}, gradient_steps=0).learn(4)
     newcomer.q_net.q_net[-1].bias.detach().fill_(-10)
     drawn(newcomer, 1)
-    for model in (newcomer, resumed("first"), resumed("second")):
+    for model in (newcomer, resumed("first"), resumed("second"), resumed("second")):
         model.replay_buffer.close()
-    assert lowest_of_each() == [1, 1, 11, 11, 11]
+    assert lowest_of_each() == [1, 1, 11, 11]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

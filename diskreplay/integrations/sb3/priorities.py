@@ -106,10 +106,15 @@ class BufferPriorities(BufferStore):
 
     def _saved_name(self) -> str:
         """That of the priorities to go on with: its checkpoint's, or else the latest run's."""
-        note = {} if (model := self._model()) is None else model.note
-        return str(note.get(_NOTE_KEY) or self.store.attrs.get(_ATTRS_KEY, _NAME))
+        return self._noted_name() or str(self.store.attrs.get(_ATTRS_KEY, _NAME))
+
+    def _noted_name(self) -> str | None:
+        return None if (model := self._model()) is None else model.note.get(_NOTE_KEY)
 
     @cached_property
     def _priority_name(self) -> str:
-        """Shared runs each have a new one, since several may come from one checkpoint."""
-        return f"{_NAME}-{names.unique()}" if self._place.shared else _NAME
+        """A shared model gets one of its own, and keeps it through restarts."""
+        if not self._place.shared:
+            return _NAME
+        noted = self._noted_name() or _NAME
+        return f"{_NAME}-{names.unique()}" if noted == _NAME else noted
