@@ -380,6 +380,37 @@ def test_a_subclasss_predict_chooses_the_actions():
     assert model.replay_buffer.sample(200).actions.all()
 
 
+@pytest.mark.parametrize("custom", ["extractor", "policy", "optimizer", "predict"])
+def test_custom_parts_count_as_they_do_in_dqn(custom, torch):
+    sb3, layers = extra("stable_baselines3"), extra("stable_baselines3.common.torch_layers")
+
+    class NoisyInPlace(layers.FlattenExtractor):
+        def forward(self, observations):
+            return observations.add_(torch.randn_like(observations))
+
+    class Mirroring(sb3.dqn.MlpPolicy):
+        def obs_to_tensor(self, observation):
+            return super().obs_to_tensor(-observation)
+
+    class Accumulating(torch.optim.SGD):
+        def zero_grad(self):
+            pass
+
+    def trained(**options):
+        optimizer = Accumulating if custom == "optimizer" else torch.optim.SGD
+        network = {"net_arch": [8], "optimizer_class": optimizer}
+        if custom == "extractor":
+            network["features_extractor_class"] = NoisyInPlace
+        policy = Mirroring if custom == "policy" else "MlpPolicy"
+        options |= {"policy": policy, "policy_kwargs": network, "learning_rate": 0.01}
+        model = made(None, vector_env("plain"), **options)
+        if custom == "predict":
+            model.predict = lambda *_, **__: (np.array([model.num_timesteps % 2]), None)
+        return weights_of(model.learn(40))
+
+    np.testing.assert_allclose(trained(alpha=0), trained(kind=sb3.DQN), atol=1e-5)
+
+
 def test_what_it_cannot_train_with_is_refused_when_it_is_built(path, tmp_path):
     sb3, ours = extra("stable_baselines3"), extra("diskreplay.integrations.sb3")
     own_buffer = extra("stable_baselines3.common.buffers").ReplayBuffer

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 import numpy as np
 import torch
 from stable_baselines3 import DQN
-from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.utils import LinearSchedule, obs_as_tensor
+from stable_baselines3.common.utils import LinearSchedule
 
 from diskreplay._util import validation
 from diskreplay.errors import UsageError
@@ -17,6 +17,7 @@ from diskreplay.integrations.sb3.hindsight import DiskHerReplayBuffer
 from diskreplay.sampling import batch_limits
 
 _ANNEALED_BETA = LinearSchedule(0.4, 1.0, 1.0)
+_STOCK_POLICIES = frozenset(DQN.policy_aliases.values())
 
 
 class PrioritizedDQN(DQN):
@@ -91,12 +92,12 @@ class PrioritizedDQN(DQN):
         samples, weights, update_priorities = self.replay_buffer._sample_by_priority(  # noqa: SLF001
             batch_size, self._vec_normalize_env, self.alpha, beta
         )
-        values = self.q_net(samples.observations).gather(1, samples.actions.long())
         with torch.no_grad():
             best_values = self.q_net_target(samples.next_observations).amax(1, keepdim=True)
             discounts = self.gamma if samples.discounts is None else samples.discounts
             targets = samples.rewards + (1 - samples.dones) * discounts * best_values
-            errors = (values - targets).cpu().numpy().ravel()
+        values = self.q_net(samples.observations).gather(1, samples.actions.long())
+        errors = (values.detach() - targets).cpu().numpy().ravel()
         # The Huber loss and its slope are quicker in NumPy than through autograd.
         slopes = np.minimum(np.maximum(errors, -1), 1)
         gradient = slopes * weights / len(errors)
@@ -109,10 +110,9 @@ class PrioritizedDQN(DQN):
             )
         update_priorities(np.abs(errors))
         optimizer = self.policy.optimizer
-        parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        for parameter in parameters:
-            parameter.grad = None
+        optimizer.zero_grad()
         values.backward(torch.from_numpy(gradient[:, None]).to(self.device))
+        parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         norms = [torch.linalg.vector_norm(p.grad) for p in parameters if p.grad is not None]
         # Clipping is slow even where it changes nothing.
         if math.hypot(*torch.stack(norms).tolist()) > self.max_grad_norm:
@@ -125,14 +125,14 @@ class PrioritizedDQN(DQN):
     ) -> Any:
         """DQN's actions. Its `predict` would set the mode of each layer again at every step."""
         policy = self.policy
-        is_stock = type(self).predict is DQN.predict and type(policy).predict is BasePolicy.predict
-        if self.num_timesteps < learning_starts or policy.training or not is_stock:
+        is_stock = type(policy) in _STOCK_POLICIES and self.predict == MethodType(DQN.predict, self)
+        if self.num_timesteps < learning_starts or self.q_net.training or not is_stock:
             return super()._sample_action(learning_starts, action_noise, n_envs)
         if np.random.rand() < self.exploration_rate:
             actions = np.array([self.action_space.sample() for _ in range(n_envs)])
         else:
             with torch.no_grad():
-                observations = obs_as_tensor(self._last_obs, self.device)
+                observations = policy.obs_to_tensor(cast(Any, self._last_obs))[0]
                 actions = policy._predict(observations, deterministic=False).cpu().numpy()  # noqa: SLF001
         return actions, actions
 
