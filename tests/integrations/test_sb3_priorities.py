@@ -411,7 +411,7 @@ def test_custom_parts_count_as_they_do_in_dqn(custom, torch):
     np.testing.assert_allclose(trained(alpha=0), trained(kind=sb3.DQN), atol=1e-5)
 
 
-def test_what_it_cannot_train_with_is_refused_when_it_is_built(path, tmp_path):
+def test_what_it_cannot_train_with_is_refused_when_it_is_built(path, tmp_path, torch):
     sb3, ours = extra("stable_baselines3"), extra("diskreplay.integrations.sb3")
     own_buffer = extra("stable_baselines3.common.buffers").ReplayBuffer
     augmenting = type("Augmenting", (ours.DiskReplayBuffer,), {"sample": mock.Mock()})
@@ -424,6 +424,10 @@ def test_what_it_cannot_train_with_is_refused_when_it_is_built(path, tmp_path):
         ({"beta": 1.5}, "beta must be from 0 to 1"),
         ({"beta": lambda remaining: 2 - remaining}, "beta must be from 0 to 1"),
         ({"batch_size": 0}, "batch_size must be"),
+        ({"n_steps": 2.5}, "n_steps must be"),
+        ({"n_steps": 2, "gamma": 1.5}, "gamma must be"),
+        ({"max_grad_norm": None}, "max_grad_norm must be"),
+        ({"policy_kwargs": {"optimizer_class": torch.optim.LBFGS}}, "LBFGS needs one"),
         ({"buffer": {"alpha": 0.5}}, "no argument 'alpha'"),
         ({"buffer": {"cache": "lots"}}, "cache"),
         ({"buffer": {"flush_every": -1}}, "flush_every must be"),
@@ -431,7 +435,12 @@ def test_what_it_cannot_train_with_is_refused_when_it_is_built(path, tmp_path):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             made(path, **options)
+    for name in ("action_space", "observation_space"):
+        setattr(env := Counter(), name, gymnasium.spaces.Discrete(2, start=1))
+        with pytest.raises(ValueError, match=f"start at 0, and the {name}"):
+            made(path, env)
     assert not path.exists()
+    made(max_grad_norm=np.inf)
     (tmp_path / "notes.txt").write_text("mine")
     for place, message in [(tmp_path, "holds other things"), (tmp_path / "notes.txt", "is a file")]:
         with pytest.raises(dr.StoreNotFoundError, match=message):

@@ -1,5 +1,6 @@
 """`PrioritizedDQN`. SB3's own `train` neither weighs its loss nor tells a buffer its errors."""
 
+import inspect
 import math
 from collections.abc import Callable
 from types import MethodType
@@ -74,9 +75,16 @@ class PrioritizedDQN(DQN):
         batch_limits.batch_size("batch_size", self.batch_size)
         for progress_remaining in (1.0, 0.0):
             self._beta_at(progress_remaining)
+        _require_start_at_0("action_space", self.action_space)
+        _require_start_at_0("observation_space", self.observation_space)
+        if self.max_grad_norm != math.inf:
+            validation.real("max_grad_norm", self.max_grad_norm)
+        if validation.whole("n_steps", self.n_steps) > 1:
+            validation.real("gamma", self.gamma, 1)
         self.replay_buffer_class = self.replay_buffer_class or DiskReplayBuffer
         _require_disk_buffer(self.replay_buffer_class, "Pass replay_buffer_class=None.")
         super()._setup_model()
+        _refuse_closure(self.policy.optimizer)
 
     def _setup_learn(self, *arguments: Any, **options: Any) -> Any:
         _require_disk_buffer(type(self.replay_buffer), "Keep the buffer that the model has made.")
@@ -135,6 +143,25 @@ class PrioritizedDQN(DQN):
                 observations = policy.obs_to_tensor(cast(Any, self._last_obs))[0]
                 actions = policy._predict(observations, deterministic=False).cpu().numpy()  # noqa: SLF001
         return actions, actions
+
+
+def _require_start_at_0(name: str, space: Any) -> None:
+    """SB3 uses discrete values as indexes, of Q-values or of one-hot vectors."""
+    for part in getattr(space, "spaces", {"": space}).values():
+        if np.any(getattr(part, "start", 0)):
+            raise UsageError(
+                f"SB3 needs discrete values that start at 0, and the {name} has {part}. Shift "
+                "them with a wrapper, such as Gymnasium's TransformAction or TransformObservation."
+            )
+
+
+def _refuse_closure(optimizer: torch.optim.Optimizer) -> None:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise UsageError(
+            "PrioritizedDQN calls the optimizer's step() without a closure, and "
+            f"{type(optimizer).__name__} needs one. Choose another optimizer_class, such as Adam."
+        )
 
 
 def _require_disk_buffer(kind: Any, remedy: str) -> None:
