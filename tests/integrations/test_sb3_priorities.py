@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import shutil
 import signal
 from unittest import mock
 
@@ -455,6 +456,16 @@ def test_what_it_cannot_train_with_is_refused_when_it_is_built(path, tmp_path, t
     model.replay_buffer = foreign
     with pytest.raises(ValueError, match="got ReplayBuffer"):
         model.learn(4)
+
+
+def test_a_checkpoint_without_a_note_loads_where_its_path_holds_other_things(path, tmp_path):
+    dqn = extra("stable_baselines3").DQN
+    model = made(path, kind=dqn).learn(4)
+    model.save(tmp_path / "model", exclude=["_diskreplay"])
+    model.replay_buffer.close()
+    shutil.rmtree(path)
+    path.write_text("mine")
+    assert (weights_of(dqn.load(tmp_path / "model")) == weights_of(model)).all()
 
 
 def test_hindsight_without_goals_or_their_rewards_is_refused_when_it_is_built():

@@ -145,7 +145,8 @@ class DiskReplayBuffer(BufferPriorities, buffers.ReplayBuffer):
         self._place = Place.checked(path, resume, shared, {"cache": cache, **open_options})
         self._seed = np.random.randint(2**31)  # The model's `seed` has set that generator.
         model = calling(off_policy.OffPolicyAlgorithm)
-        if not hasattr(model, _NOTE):  # A checkpoint must load anywhere, if only to predict.
+        # A checkpoint must load anywhere, if only to predict. One of 1.0 or 1.1 has no note.
+        if model is None or not (hasattr(model, _NOTE) or model.num_timesteps):
             self._place.check_options()
             self._place.check_path()
         if model is not None and model.replay_buffer is None:
