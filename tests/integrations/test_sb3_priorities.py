@@ -391,7 +391,7 @@ def test_custom_parts_count_as_they_do_in_dqn(custom, torch):
 
     class Mirroring(sb3.dqn.MlpPolicy):
         def obs_to_tensor(self, observation):
-            return super().obs_to_tensor(-observation)
+            return super().obs_to_tensor(-100 * observation)
 
     class Accumulating(torch.optim.SGD):
         def zero_grad(self):

@@ -4,14 +4,14 @@ import inspect
 import math
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3 import DQN
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.utils import LinearSchedule, obs_as_tensor
 
-from diskreplay._util import validation
+from diskreplay._util import nested, validation
 from diskreplay.errors import UsageError
 from diskreplay.integrations.sb3.buffer import DiskReplayBuffer
 from diskreplay.integrations.sb3.hindsight import DiskHerReplayBuffer
@@ -118,9 +118,13 @@ class PrioritizedDQN(DQN):
             )
         update_priorities(np.abs(errors))
         optimizer = self.policy.optimizer
-        optimizer.zero_grad()
-        values.backward(torch.from_numpy(gradient[:, None]).to(self.device))
         parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        if type(optimizer).zero_grad is torch.optim.Optimizer.zero_grad:  # The same, but quicker.
+            for parameter in parameters:
+                parameter.grad = None
+        else:
+            optimizer.zero_grad()
+        values.backward(torch.from_numpy(gradient[:, None]).to(self.device))
         norms = [torch.linalg.vector_norm(p.grad) for p in parameters if p.grad is not None]
         # Clipping is slow even where it changes nothing.
         if math.hypot(*torch.stack(norms).tolist()) > self.max_grad_norm:
@@ -140,7 +144,8 @@ class PrioritizedDQN(DQN):
             actions = np.array([self.action_space.sample() for _ in range(n_envs)])
         else:
             with torch.no_grad():
-                observations = policy.obs_to_tensor(cast(Any, self._last_obs))[0]
+                # A copy, since an extractor may work in place, and the buffer has yet to get them.
+                observations = obs_as_tensor(nested.mapped(np.array, self._last_obs), self.device)
                 actions = policy._predict(observations, deterministic=False).cpu().numpy()  # noqa: SLF001
         return actions, actions
 
