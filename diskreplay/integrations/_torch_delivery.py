@@ -9,9 +9,17 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-# By the base seed and the number of workers, which is all that a worker knows of its loader.
+
+class Loader(NamedTuple):
+    """What a worker knows of its loader's iterator."""
+
+    base_seed: int
+    workers: int
+
+
+# By `Loader`.
 _iterators: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 _COUNTS = ("_num_yielded", "_rcvd_idx", "_send_idx", "_sampler_iter")
 
@@ -28,7 +36,7 @@ def note_starting_loader() -> None:
         frame = frame.f_back
 
 
-def replays_batches(loader: tuple[int, int]) -> bool:
+def replays_batches(loader: Loader) -> bool:
     """Whether torchdata resumes this loader at an earlier snapshot, and discards batches."""
     return getattr(_iterators.get(loader), "_snapshot_interval", 1) != 1
 
@@ -37,16 +45,16 @@ class Delivery:
     """Follows one epoch of one loader.
 
     Args:
-        loader: Its base seed and its number of workers.
+        loader: The loader that reads the epoch.
         numbers: Those of the epoch's batches.
         is_direct: Whether the loader has the dataset without a wrapper, and no worker starts ahead.
         at_end: Called when the loader's iterator is dropped.
     """
 
     def __init__(
-        self, loader: tuple[int, int], numbers: range, is_direct: bool, at_end: Callable[[], None]
+        self, loader: Loader, numbers: range, is_direct: bool, at_end: Callable[[], None]
     ) -> None:
-        self._numbers, self._workers = numbers, loader[1]
+        self._numbers, self._workers = numbers, loader.workers
         self._empty: set[int] = set()
         # The iterator's attributes. Holding those does not keep it from ending its workers.
         self._fields: dict[str, Any] = {}

@@ -11,9 +11,11 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError
 from diskreplay.integrations import _torch_ranks
 from diskreplay.integrations._torch_batches import batches_for_loader, items_for_loader, items_of
+from diskreplay.integrations._torch_delivery import Loader
 from diskreplay.integrations._torch_epochs import Epochs
 from diskreplay.integrations._torch_parent import InParent
 from diskreplay.integrations._torch_plan import EpochPlan
+from diskreplay.integrations._torch_planner import Planner
 from diskreplay.integrations._torch_states import checking, identity_of
 from diskreplay.integrations._torch_versions import WorkerVersions
 from diskreplay.offline.mixture import Mixture
@@ -158,8 +160,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
     ) -> None:
         self._transform = checked_transform(transform)
         batch_size = validation.whole("batch_size", batch_size, 1)
-        epochs = Epochs(sampler, batch_size, validation.flag("drop_last", drop_last))
-        for batcher in epochs.batchers:
+        planner = Planner(sampler, batch_size, validation.flag("drop_last", drop_last))
+        for batcher in planner.batchers:
             if isinstance(batcher.selector, Prioritized):
                 raise UsageError(
                     "Workers would miss the updates of a prioritized sampler. Use its batches()."
@@ -168,8 +170,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
                 batcher.refuse_large(batch_size)
             elif isinstance(sampler, Mixture):
                 raise UsageError("In workers, a mixture draws with replacement. Use Uniform().")
-        epochs.rank()  # Raises for ranks without a common seed.
-        self._epochs, self._versions = InParent(epochs), WorkerVersions(epochs.samplers)
+        planner.rank()  # Raises for ranks without a common seed.
+        self._epochs, self._versions = InParent(Epochs(planner)), WorkerVersions(planner.samplers)
         # The rest is for a worker's copy. Its epoch's plan, and the number of its next batch:
         self._plan: EpochPlan | None = None
         self._next_number = 0
@@ -205,7 +207,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
         """
         info = torch.utils.data.get_worker_info()
         workers = 0 if info is None else info.num_workers
-        with checking(self._epochs.local.batchers, state):
+        with checking(self._epochs.local.planner.batchers, state):
             progress = LoaderProgress.from_json(
                 state["epoch_plan"][0] | {key: state[key] for key in ("epoch", "batches_done")}
             )
@@ -217,7 +219,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
         if info is None:
             self._epochs.local.load(progress)
             return
-        loader = info.seed - info.id, workers
+        loader = Loader(info.seed - info.id, workers)
         self._epochs.call(Epochs.load_in_worker, loader, info.id, progress)
         # torchdata loads all workers' states before it asks any worker for a batch.
         while not (numbers := self._epochs.call(Epochs.resumed_numbers, loader)):
@@ -232,7 +234,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
             self._epochs.local.go_to()
             batches = self._batches_here()
         else:
-            loader = info.seed - info.id, info.num_workers
+            loader = Loader(info.seed - info.id, info.num_workers)
             (lead, most_lead), self._loaded_leads = self._loaded_leads or (info.id, 0), None
             is_direct = info.dataset is self and most_lead < info.num_workers
             plan = self._epochs.call(Epochs.plan_for, loader, info.id, is_direct)
@@ -250,7 +252,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
             "workers": workers,
             # torchdata walks through dicts at every batch, but takes a list as one value.
             "epoch_plan": [plan],
-            "samplers": list(map(identity_of, self._epochs.local.batchers)),
+            "samplers": list(map(identity_of, self._epochs.local.planner.batchers)),
         }
 
     def _batches_here(self) -> Iterator[Any]:
@@ -260,7 +262,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
         self._epochs.local.note_end(plan.start.epoch)
 
     def _batches(self, plan: EpochPlan, first: int, workers: int) -> Iterator[Any]:
-        start, source, is_remote = plan.start, self._epochs.local.source, self._epochs.is_remote
+        start, is_remote = plan.start, self._epochs.is_remote
+        source = self._epochs.local.planner.source
         for number in range(first, start.batch_count, workers):
             batch = self._versions.read(plan.batch, source, number)
             is_empty = batch is None

@@ -52,6 +52,11 @@ class LoaderProgress(NamedTuple):
     seed: int | None = None
 
     @property
+    def has_begun(self) -> bool:
+        """Whether the epoch's steps and batches are fixed."""
+        return self.world_size > 0
+
+    @property
     def has_batches_left(self) -> bool:
         """Whether the epoch has begun, and its last batch is still to come."""
         return self.batches_done < self.batch_count
