@@ -9,31 +9,50 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 
 class Loader(NamedTuple):
-    """What a worker knows of its loader's iterator."""
+    """What a worker knows of its loader's iterator.
 
+    Attributes:
+        number: From `note_starting_loader`. Seeds alone do not tell iterators apart.
+    """
+
+    number: int | None
     base_seed: int
     workers: int
 
 
-# By `Loader`.
-_iterators: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+_iterators: weakref.WeakValueDictionary[Loader, Any] = weakref.WeakValueDictionary()
+_loaders: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
+_numbers = itertools.count()
 _COUNTS = ("_num_yielded", "_rcvd_idx", "_send_idx", "_sampler_iter")
 
 
-def note_starting_loader() -> None:
-    """Remember the iterator that is starting a worker in this thread, if there is one."""
+def note_starting_loader() -> int | None:
+    """Remember the iterator that is starting a worker in this thread, and return its number."""
+    # The name of torchdata's class ends like that of torch's.
+    if (frame := _caller("MultiProcessingDataLoaderIter.__init__")) is None:
+        return None
+    if (iterator := frame.f_locals["self"]) not in _loaders:
+        seed, workers = (getattr(iterator, name, 0) for name in ("_base_seed", "_num_workers"))
+        _loaders[iterator] = loader = Loader(next(_numbers), seed, workers)
+        _iterators[loader] = iterator
+    return _loaders[iterator].number
+
+
+def is_loading_all_workers() -> bool:
+    """Whether the caller is torchdata, which gives each worker its state when that starts."""
+    return _caller("try_to_deserialize") is not None
+
+
+def _caller(name_ending: str) -> FrameType | None:
     frame = inspect.currentframe()
-    while frame is not None:
-        # The name of torchdata's class ends like that of torch's.
-        if frame.f_code.co_qualname.endswith("MultiProcessingDataLoaderIter.__init__"):
-            fields = vars(iterator := frame.f_locals["self"])
-            _iterators[fields.get("_base_seed"), fields.get("_num_workers")] = iterator
-            return
+    while frame is not None and not frame.f_code.co_qualname.endswith(name_ending):
         frame = frame.f_back
+    return frame
 
 
 def replays_batches(loader: Loader) -> bool:

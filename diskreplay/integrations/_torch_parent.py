@@ -41,6 +41,8 @@ class InParent(Generic[T]):
         self._process: int | None = os.getpid()
         # The socket of the last process that copied this, and the name that it has there.
         self._address, self._name = "", names.unique()
+        # In a worker's copy: that of the iterator which started the worker.
+        self.loader_number: int | None = None
         lifecycle.call_before_fork(self, InParent._expect_workers)
 
     @property
@@ -64,12 +66,12 @@ class InParent(Generic[T]):
             raise error
         return result
 
-    def __getstate__(self) -> tuple[T, str, str]:
+    def __getstate__(self) -> tuple[T, str, str, int | None]:
         self._expect_workers()
-        return self.local, self._address, self._name
+        return self.local, self._address, self._name, self.loader_number
 
-    def __setstate__(self, state: tuple[T, str, str]) -> None:
-        (self.local, self._address, self._name), self._process = state, None
+    def __setstate__(self, state: tuple[T, str, str, int | None]) -> None:
+        (self.local, self._address, self._name, self.loader_number), self._process = state, None
         lifecycle.call_before_fork(self, InParent._expect_workers)
 
     def _expect_workers(self) -> None:
@@ -78,7 +80,7 @@ class InParent(Generic[T]):
             if self._process != os.getpid():
                 self._process, self._name = os.getpid(), names.unique()
             self._address = _server.offer(self._name, self)
-            note_starting_loader()
+            self.loader_number = note_starting_loader()
 
 
 class _Client:

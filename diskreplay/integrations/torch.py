@@ -11,7 +11,7 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError
 from diskreplay.integrations import _torch_ranks
 from diskreplay.integrations._torch_batches import batches_for_loader, items_for_loader, items_of
-from diskreplay.integrations._torch_delivery import Loader
+from diskreplay.integrations._torch_delivery import Loader, is_loading_all_workers
 from diskreplay.integrations._torch_epochs import Epochs
 from diskreplay.integrations._torch_parent import InParent
 from diskreplay.integrations._torch_plan import EpochPlan
@@ -206,6 +206,12 @@ class BatchDataset(torch.utils.data.IterableDataset):
         The rank, the number of ranks, `batch_size` and `drop_last` may differ.
         """
         info = torch.utils.data.get_worker_info()
+        if info is not None and not is_loading_all_workers():
+            raise UsageError(
+                f"load_state_dict() was called in worker {info.id}, where only a "
+                "StatefulDataLoader may do so. Call it in the training process, before the loop: "
+                "the workers then go on from that state."
+            )
         workers = 0 if info is None else info.num_workers
         with checking(self._epochs.local.planner.batchers, state):
             progress = LoaderProgress.from_json(
@@ -219,9 +225,10 @@ class BatchDataset(torch.utils.data.IterableDataset):
         if info is None:
             self._epochs.local.load(progress)
             return
-        loader = Loader(info.seed - info.id, workers)
+        loader = self._loader_of(info)
         self._epochs.call(Epochs.load_in_worker, loader, info.id, progress)
-        # torchdata loads all workers' states before it asks any worker for a batch.
+        # torchdata loads all workers' states before it asks for a batch. If one of them fails,
+        # it raises in the training process, and ends this one.
         while not (numbers := self._epochs.call(Epochs.resumed_numbers, loader)):
             time.sleep(_POLL_SECONDS)
         self._loaded_leads = progress.batches_done - numbers[0], numbers[-1] - numbers[0]
@@ -234,7 +241,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
             self._epochs.local.go_to()
             batches = self._batches_here()
         else:
-            loader = Loader(info.seed - info.id, info.num_workers)
+            loader = self._loader_of(info)
             (lead, most_lead), self._loaded_leads = self._loaded_leads or (info.id, 0), None
             is_direct = info.dataset is self and most_lead < info.num_workers
             plan = self._epochs.call(Epochs.plan_for, loader, info.id, is_direct)
@@ -243,6 +250,10 @@ class BatchDataset(torch.utils.data.IterableDataset):
             self._next_number = plan.start.batches_done + lead
             batches = self._batches(plan, self._next_number, info.num_workers)
         return batches_for_loader(batches, sys._getframe().f_back)  # noqa: SLF001
+
+    def _loader_of(self, worker_info: Any) -> Loader:
+        base_seed = worker_info.seed - worker_info.id
+        return Loader(self._epochs.loader_number, base_seed, worker_info.num_workers)
 
     def _state_at(self, progress: LoaderProgress, workers: int) -> dict[str, Any]:
         plan = progress.to_json()

@@ -489,3 +489,26 @@ def test_the_manuals_loops_go_on_after_a_stop(store, tmp_path, number):
     expected = train_until(None, "whole")
     assert np.shape(expected) == (9, 256)
     assert [batch for stop in (2, 1, None) for batch in train_until(stop, "parts")] == expected
+
+
+def test_loaders_with_one_base_seed_are_counted_apart(store):
+    add(store, 30)
+    seeded = (extra("torch").Generator().manual_seed(0) for _ in range(2))
+    train, other = (plain(shuffled(store), generator=each, **PERSISTENT) for each in seeded)
+    ids(train), ids(other), ids(train, 4)
+    state = train.dataset.state_dict()
+    assert (state["epoch"], state["batches_done"]) == (1, 4)
+
+
+def test_a_load_in_worker_init_fn_is_refused(store):
+    def load_in_first(worker):
+        if worker == 0:
+            dataset.load_state_dict(dataset_state)
+
+    add(store, 30)
+    ids(first := stateful(shuffled(store), **FORKED), 2)
+    dataset_state = first.dataset.state_dict() | {"workers": 2}
+    loader = stateful(
+        dataset := shuffled(store), worker_init_fn=load_in_first, timeout=20, **FORKED
+    )
+    assert_refused(loader, "Call it in the training process")
