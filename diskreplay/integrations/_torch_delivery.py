@@ -27,6 +27,8 @@ class Loader(NamedTuple):
 
 _iterators: weakref.WeakValueDictionary[Loader, Any] = weakref.WeakValueDictionary()
 _loaders: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
+# By the id of the dataset, which need not be hashable.
+_newest_by_dataset: weakref.WeakValueDictionary[int | None, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _COUNTS = ("_num_yielded", "_rcvd_idx", "_send_idx", "_sampler_iter")
 
@@ -39,7 +41,7 @@ def note_starting_loader() -> int | None:
     if (iterator := frame.f_locals["self"]) not in _loaders:
         seed, workers = (getattr(iterator, name, 0) for name in ("_base_seed", "_num_workers"))
         _loaders[iterator] = loader = Loader(next(_numbers), seed, workers)
-        _iterators[loader] = iterator
+        _iterators[loader] = _newest_by_dataset[id(getattr(iterator, "_dataset", None))] = iterator
     return _loaders[iterator].number
 
 
@@ -73,7 +75,7 @@ class Delivery:
     def __init__(
         self, loader: Loader, numbers: range, is_direct: bool, at_end: Callable[[], None]
     ) -> None:
-        self._numbers, self._workers = numbers, loader.workers
+        self._numbers, self._workers, self._loader = numbers, loader.workers, loader
         self._empty: set[int] = set()
         # The iterator's attributes. Holding those does not keep it from ending its workers.
         self._fields: dict[str, Any] = {}
@@ -82,10 +84,13 @@ class Delivery:
         # torchdata's count goes on from that of a loaded state.
         self._yielded_before = 0
         self._finalizer: Any = None
+        self._is_dropped = False
         if (iterator := _iterators.get(loader)) is not None:
             self._fields = vars(iterator)
             self._finalizer = weakref.finalize(iterator, self._end, at_end)
             self._finalizer.atexit = False
+        # Only without a wrapper is that sure to live as long as this.
+        self._dataset_id = id(self._fields.get("_dataset")) if is_direct else None
         is_plain = self._fields.get("_in_order", True) and not self._fields.get("_auto_collation")
         self._is_countable = is_direct and is_plain
 
@@ -102,6 +107,19 @@ class Delivery:
         fields = self._fields
         has_begun_again = self._epoch_mark not in (None, fields.get("_sampler_iter"))
         return has_begun_again or 0 < fields.get("_send_idx", 0) <= fields.get("_rcvd_idx", 0)
+
+    def was_dropped_unused(self) -> bool:
+        """Whether the iterator is gone, and has handed out no batch."""
+        return self._is_dropped and self.batches_done() == self._numbers.start
+
+    def is_replaced(self) -> bool:
+        """Whether the dataset has a newer iterator, whose workers will begin the next epoch."""
+        newest = _newest_by_dataset.get(self._dataset_id)
+        return (
+            newest is not None
+            and _loaders[newest] != self._loader
+            and not self.was_dropped_unused()
+        )
 
     def batches_done(self) -> int | None:
         """The number before which all batches were handed out, and after which none; or None."""
@@ -131,4 +149,5 @@ class Delivery:
 
     def _end(self, at_end: Callable[[], None]) -> None:
         self._fields = {name: self._fields[name] for name in _COUNTS if name in self._fields}
+        self._is_dropped = True
         at_end()

@@ -24,6 +24,8 @@ class Epochs:
         self._has_own_state = False
         self._loaded_numbers, self._waiting = LoadedNumbers(), WaitingPlans()
         self._current: LoaderProgress | None = None
+        # What `_next` was when the current epoch began.
+        self._begun_at = LoaderProgress()
         # That of the current epoch, if workers read it.
         self._delivery: Delivery | None = None
         self._batches_per_epoch = 0
@@ -49,6 +51,8 @@ class Epochs:
     def go_to(self, epoch: int | None = None) -> None:
         """Leave the current epoch for this one, or else for the next. A loaded position is kept."""
         start = self._take_next(epoch)
+        if self._is_to_begin_again(epoch):
+            start = self._begun_at
         self._next = start if epoch in (None, start.epoch) else start.before(epoch)
         self._current = None
         self._follow(None)
@@ -65,7 +69,7 @@ class Epochs:
         for batcher in self.planner.batchers:
             if isinstance(batcher.selector, Weighted):
                 batcher.selector_state.picker.restore(None, batcher.selector_state.randomness)
-        self._next, self._has_own_state = progress, True
+        self._next, self._current, self._has_own_state = progress, None, True
         self._waiting = WaitingPlans()
         self.go_to()
 
@@ -95,6 +99,7 @@ class Epochs:
         start = self._take_next()
         plan = self.planner.plan(start, self.seed)
         current = plan.start._replace(seed=start.seed)
+        self._begun_at = start
         self._next, self._current = current.before(current.epoch + 1), current
         self._has_own_state, self._batches_per_epoch = False, current.batch_count
         return plan
@@ -148,9 +153,18 @@ class Epochs:
         current, delivery, upcoming = self._current, self._delivery, self._next
         if current is None or delivery is None:
             return current or upcoming
-        if delivery.has_ended():
+        if delivery.has_ended() or delivery.is_replaced():
             return upcoming
         return None if (done := delivery.batches_done()) is None else current.after(done)
+
+    def _is_to_begin_again(self, wanted_epoch: int | None) -> bool:
+        """Whether the current epoch was only looked at, so that its loaded position still holds."""
+        current, delivery = self._current, self._delivery
+        if current is None or (delivery is not None and delivery.has_ended()):
+            return False
+        if wanted_epoch is None:
+            return delivery is not None and delivery.was_dropped_unused()
+        return wanted_epoch == current.epoch
 
     def _follow(self, delivery: Delivery | None) -> None:
         if self._delivery is not None:

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import multiprocessing
 import re
 import tempfile
 import traceback
@@ -512,3 +513,36 @@ def test_a_load_in_worker_init_fn_is_refused(store):
         dataset := shuffled(store), worker_init_fn=load_in_first, timeout=20, **FORKED
     )
     assert_refused(loader, "Call it in the training process")
+
+
+@pytest.mark.parametrize("options", [{}, FORKED, PERSISTENT], ids=str)
+def test_a_look_at_one_batch_keeps_the_loaded_position(store, options):
+    add(store, 15)
+    expected = ids(shuffled(store))
+    ids(first := shuffled(store), 2)
+    (dataset := shuffled(store)).load_state_dict(first.state_dict())
+    next(iter(loader := plain(dataset, **options)))
+    for rest in (expected[2:], expected):
+        dataset.set_epoch(0)
+        assert ids(loader) == rest
+
+
+@pytest.mark.parametrize("options", [{}, FORKED], ids=str)
+def test_an_iterator_that_is_dropped_unused_skips_nothing(store, options):
+    add(store, 15)
+    ids(batches := iter(first := shuffled(store)), 2)
+    (dataset := shuffled(store)).load_state_dict(first.state_dict())
+    iter(loader := plain(dataset, **options))
+    assert ids(loader) == ids(batches)
+
+
+def test_a_new_iterator_leaves_an_abandoned_epoch_before_its_workers_ask(store):
+    add(store, 15)
+    may_start = multiprocessing.get_context("fork").Event()
+    may_start.set()
+    ids(loader := plain(shuffled(store), worker_init_fn=lambda _: may_start.wait(20), **FORKED), 2)
+    may_start.clear()
+    batches, state = iter(loader), loader.dataset.state_dict()
+    may_start.set()
+    (resumed := shuffled(store)).load_state_dict(state)
+    assert ids(resumed) == ids(batches)
