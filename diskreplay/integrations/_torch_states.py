@@ -2,12 +2,15 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from diskreplay.errors import UsageError
+from diskreplay.offline.mixture import Mixture, shares_of
 from diskreplay.sampling import sampler_state
 from diskreplay.sampling.batcher import Batcher
+from diskreplay.sampling.sampler import Sampler
 from diskreplay.storage import fields
 
 
@@ -19,6 +22,16 @@ def identity_of(batcher: Batcher) -> dict[str, Any]:
         lambda _: sampler_state.identity_of(batcher.selector_state, batcher.view)
     )
     return identity | {"episodes": episodes}
+
+
+def refuse_other_shares(source: Sampler | Mixture, saved: Sequence[float]) -> None:
+    """Raise unless these are the source's `shares_of`, apart from rounding."""
+    own = shares_of(source)
+    if not all(math.isclose(*pair) for pair in zip(saved, own, strict=True)):
+        raise UsageError(
+            f"This state is of a mixture with shares={list(saved)}, and this one has {own}. Make "
+            "it with the same shares, or go on without the state, with set_epoch()."
+        )
 
 
 @contextlib.contextmanager

@@ -16,9 +16,9 @@ from diskreplay.integrations._torch_epochs import Epochs
 from diskreplay.integrations._torch_parent import InParent
 from diskreplay.integrations._torch_plan import EpochPlan
 from diskreplay.integrations._torch_planner import Planner
-from diskreplay.integrations._torch_states import checking, identity_of
+from diskreplay.integrations._torch_states import checking, identity_of, refuse_other_shares
 from diskreplay.integrations._torch_versions import WorkerVersions
-from diskreplay.offline.mixture import Mixture
+from diskreplay.offline.mixture import Mixture, shares_of
 from diskreplay.sampling.loader_progress import LoaderProgress
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
@@ -214,6 +214,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
             )
         workers = 0 if info is None else info.num_workers
         with checking(self._epochs.local.planner.batchers, state):
+            refuse_other_shares(self._epochs.local.planner.source, state["shares"])
             progress = LoaderProgress.from_json(
                 state["epoch_plan"][0] | {key: state[key] for key in ("epoch", "batches_done")}
             )
@@ -264,6 +265,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
             # torchdata walks through dicts at every batch, but takes a list as one value.
             "epoch_plan": [plan],
             "samplers": list(map(identity_of, self._epochs.local.planner.batchers)),
+            "shares": shares_of(self._epochs.local.planner.source),
         }
 
     def _batches_here(self) -> Iterator[Any]:

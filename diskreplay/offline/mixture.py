@@ -344,6 +344,12 @@ def samplers_of(mixture: Mixture) -> list[Sampler]:
     return mixture._samplers  # noqa: SLF001
 
 
+def shares_of(source: Sampler | Mixture) -> list[float]:
+    """Each sampler's part of a batch. They add up to 1."""
+    shares: list[float] = source._shares.tolist() if isinstance(source, Mixture) else [1.0]  # noqa: SLF001
+    return shares
+
+
 def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> Batch:
     """A batch that depends only on `generator`, which also gives out the odd rows."""
 

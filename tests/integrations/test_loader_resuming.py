@@ -546,3 +546,14 @@ def test_a_new_iterator_leaves_an_abandoned_epoch_before_its_workers_ask(store):
     may_start.set()
     (resumed := shuffled(store)).load_state_dict(state)
     assert ids(resumed) == ids(batches)
+
+
+def test_a_mixture_resumes_only_with_the_same_shares(store):
+    def mixed(*shares):
+        return dataset_of(Mixture([dr.Sampler(store), dr.Sampler(store)], shares))
+
+    add(store, 10)
+    state = saved(mixed(1, 3).state_dict())
+    mixed(0.1, 0.3).load_state_dict(state)
+    with pytest.raises(ValueError, match=r"shares=\[0.25, 0.75\]"):
+        mixed(3, 1).load_state_dict(state)
