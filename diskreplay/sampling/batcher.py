@@ -164,7 +164,7 @@ class Batcher:
         This is for an adapter whose table has no columns yet, so that it cannot name them.
         """
         self._includes_next_obs = True
-        self._batch_reader = self.selector_state.picker.drawable = None  # So both are made again.
+        self._forget_batch_reader()
 
     def load_saved_priorities(self, name: str) -> None:
         """Take over the priorities that are saved in the store under `name`, and write nothing."""
@@ -469,6 +469,11 @@ class Batcher:
             self.step_filter,
             bounds_depend_on_meta=self.has_groups,
         )
+
+    def _forget_batch_reader(self) -> None:
+        """The next read makes it again, and with it the drawable steps."""
+        self._batch_reader = None
+        self.selector_state.picker.drawable = None
 
     @property
     def _groups(self) -> EpisodeGroups | None:

@@ -109,7 +109,7 @@ def test_a_users_own_code_gets_a_list_of_plain_items(filled):
 def test_the_default_collation_splits_no_batch_of_numbers(filled, monkeypatch):
     data, ours = extra("torch").utils.data, extra("diskreplay.integrations.torch")
     dataset = ours.StepDataset(dr.Sampler(filled, columns=["rewards"]))
-    monkeypatch.setattr("diskreplay.integrations._torch_batches.items_of", None)
+    monkeypatch.setattr("diskreplay.integrations.torch.batches.items_of", None)
     assert next(iter(data.DataLoader(data.Subset(dataset, [4, 2]), 2)))["ids"].tolist() == [4, 2]
 
 

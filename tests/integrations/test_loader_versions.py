@@ -200,7 +200,7 @@ def test_workers_raise_an_error_that_cannot_be_pickled_and_the_next_ones_work(st
     add(store, 0)
     loader = loader_of(shuffled(store), timeout=60, **FORKED)
     with monkeypatch.context() as patch:
-        patch.setattr("diskreplay.integrations._torch_ranks.group_rank", fail)
+        patch.setattr("diskreplay.integrations.torch.ranks.group_rank", fail)
         with pytest.raises(RuntimeError, match="lambda"):
             next(iter(loader))
     assert len(values(loader)) == 10
@@ -237,7 +237,7 @@ RANK = """
     dataset = BatchDataset(dr.Sampler(store, selector=dr.Shuffled(), seed=0), 10)
     loader = torch.utils.data.DataLoader(dataset, None, num_workers=rank)
     if rank == 0:  # It looks alone, and need not wait long for the test's sake.
-        with mock.patch("diskreplay.integrations._torch_ranks._PATIENCE_SECONDS", 0.01):
+        with mock.patch("diskreplay.integrations.torch.ranks._PATIENCE_SECONDS", 0.01):
             next(iter(loader)), len(StepDataset(dr.Sampler(store)))
     torch.distributed.barrier()
     found.append([batch["ids"].tolist() for batch in loader])

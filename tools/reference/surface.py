@@ -90,6 +90,8 @@ def _members(owner: str, kind: type) -> Iterator[Entry]:
 
 
 def _signature(function: Any) -> str:
+    if isinstance(function, type) and type(function).__call__ is not type.__call__:
+        function = vars(function)["__init__"]  # TorchRL's metaclass would show its own arguments.
     parameters = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
     return str(inspect.Signature(bare))

@@ -15,19 +15,13 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data._utils import collate
 
-from diskreplay._util import extras
 from diskreplay._util.arrays import Array, objects
-
-if TYPE_CHECKING:
-    import torch
-    from torch.utils.data._utils import collate
-else:
-    torch = extras.require("torch", "torch")
-    collate = extras.require("torch.utils.data._utils.collate", "torch")
 
 # Passing a file of shared memory takes about as long as sending this many bytes through a pipe.
 _MOST_PICKLED_BYTES = 128 << 10

@@ -3,10 +3,10 @@
 from typing import Any
 
 from diskreplay.errors import UsageError
-from diskreplay.integrations._torch_delivery import Delivery, Loader, replays_batches
-from diskreplay.integrations._torch_plan import EpochPlan
-from diskreplay.integrations._torch_planner import Planner
-from diskreplay.integrations._torch_workers import LoadedNumbers, WaitingPlans
+from diskreplay.integrations.torch.delivery import Delivery, Loader, replays_batches
+from diskreplay.integrations.torch.plan import EpochPlan
+from diskreplay.integrations.torch.planner import Planner
+from diskreplay.integrations.torch.workers import LoadedNumbers, WaitingPlans
 from diskreplay.sampling.loader_progress import LoaderProgress
 from diskreplay.sampling.sampler import batcher_of
 from diskreplay.sampling.selectors import Weighted

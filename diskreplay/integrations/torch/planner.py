@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from diskreplay.errors import EmptyError, UsageError
-from diskreplay.integrations import _torch_ranks
-from diskreplay.integrations._torch_plan import (
+from diskreplay.integrations.torch import ranks
+from diskreplay.integrations.torch.plan import (
     EpochPlan,
     RandomBatches,
     ShuffledBatches,
@@ -41,7 +41,7 @@ class Planner:
         batcher = self.batchers[0]
         if isinstance(selector := batcher.selector, Shuffled) and selector.world_size > 1:
             return selector.rank, selector.world_size
-        rank, world_size = _torch_ranks.group_rank() or (0, 1)
+        rank, world_size = ranks.group_rank() or (0, 1)
         if isinstance(selector, Shuffled) and world_size > 1 and not batcher.has_seed:
             raise UsageError("Ranks are disjoint only with a common seed. Give the sampler one.")
         return rank, world_size
@@ -128,7 +128,7 @@ class Planner:
             batches = ShuffledBatches(order, self.batch_size, start.batch_count)
         elif steps is not None:
             batches = RandomBatches(steps, self.batch_size, stream_seed, start.epoch, rank)
-        is_in_lockstep = world_size > 1 and _torch_ranks.group_rank() is not None
+        is_in_lockstep = world_size > 1 and ranks.group_rank() is not None
         return EpochPlan(start, stream_seed, rank, steps, batches, is_in_lockstep)
 
     def _refuse_other_rank(self, start: LoaderProgress) -> None:
@@ -145,9 +145,7 @@ class Planner:
     def _meet(self, question: str, own_answer: list[Any]) -> list[Any]:
         if (world_size := self.rank()[1]) == 1:
             return [own_answer]
-        return _torch_ranks.all_answers(
-            self.batchers, (question, self.batch_size, world_size), own_answer
-        )
+        return ranks.all_answers(self.batchers, (question, self.batch_size, world_size), own_answer)
 
     def _steps(self, start: LoaderProgress) -> StepList | None:
         """The epoch's steps, unless groups or sources decide."""

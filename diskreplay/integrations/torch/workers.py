@@ -2,8 +2,8 @@
 
 import collections
 
-from diskreplay.integrations._torch_delivery import Loader
-from diskreplay.integrations._torch_plan import EpochPlan
+from diskreplay.integrations.torch.delivery import Loader
+from diskreplay.integrations.torch.plan import EpochPlan
 
 # A worker that was ended early never asks for its plan, so only so many are kept waiting.
 _MOST_WAITING_PLANS = 16

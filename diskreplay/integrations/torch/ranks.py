@@ -10,16 +10,12 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from diskreplay._util import extras
+import torch
+
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.selectors import Shuffled
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = extras.require("torch", "torch")
 
 _PATIENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.005

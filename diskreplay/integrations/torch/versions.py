@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from diskreplay.errors import GoneError
-from diskreplay.integrations._torch_parent import InParent
+from diskreplay.integrations.torch.parent import InParent
 from diskreplay.read.edit_detection import EditState, edit_state_of
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.storage.index import Index

@@ -1,36 +1,31 @@
-"""Datasets for PyTorch's `DataLoader`."""
+"""`StepDataset` and `BatchDataset`."""
 
 import functools
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from diskreplay._util import extras, validation
+import torch
+
+from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError
-from diskreplay.integrations import _torch_ranks
-from diskreplay.integrations._torch_batches import batches_for_loader, items_for_loader, items_of
-from diskreplay.integrations._torch_delivery import Loader, is_loading_all_workers
-from diskreplay.integrations._torch_epochs import Epochs
-from diskreplay.integrations._torch_parent import InParent
-from diskreplay.integrations._torch_plan import EpochPlan
-from diskreplay.integrations._torch_planner import Planner
-from diskreplay.integrations._torch_states import checking, identity_of, refuse_other_shares
-from diskreplay.integrations._torch_versions import WorkerVersions
+from diskreplay.integrations.torch import ranks
+from diskreplay.integrations.torch.batches import batches_for_loader, items_for_loader, items_of
+from diskreplay.integrations.torch.delivery import Loader, is_loading_all_workers
+from diskreplay.integrations.torch.epochs import Epochs
+from diskreplay.integrations.torch.parent import InParent
+from diskreplay.integrations.torch.plan import EpochPlan
+from diskreplay.integrations.torch.planner import Planner
+from diskreplay.integrations.torch.states import checking, identity_of, refuse_other_shares
+from diskreplay.integrations.torch.versions import WorkerVersions
 from diskreplay.offline.mixture import Mixture, shares_of
 from diskreplay.sampling.loader_progress import LoaderProgress
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
 from diskreplay.sampling.step_list import StepList
 from diskreplay.sampling.transform import Transform, checked_transform
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = extras.require("torch", "torch")
-
-__all__ = ["BatchDataset", "StepDataset"]
 
 _POLL_SECONDS = 0.005
 
@@ -70,7 +65,7 @@ class StepDataset(torch.utils.data.Dataset):
     def __len__(self) -> int:
         # A DistributedSampler asks for it, and by then there is a process group.
         is_worker = torch.utils.data.get_worker_info() is not None
-        if not self._fits_other_ranks and not is_worker and _torch_ranks.group_rank():
+        if not self._fits_other_ranks and not is_worker and ranks.group_rank():
             self._require_same_steps_in_ranks()
         return self._steps.size
 
@@ -117,9 +112,7 @@ class StepDataset(torch.utils.data.Dataset):
     def _require_same_steps_in_ranks(self) -> None:
         """Otherwise one index means other steps in other ranks, and their shares overlap."""
         batcher, count, own = batcher_of(self._sampler), self._steps.size, self._state["steps"]
-        self._steps_in_ranks = self._steps_in_ranks or _torch_ranks.all_answers(
-            [batcher], "steps", own
-        )
+        self._steps_in_ranks = self._steps_in_ranks or ranks.all_answers([batcher], "steps", own)
         if others := [steps for steps in self._steps_in_ranks if steps != own]:
             raise UsageError(
                 f"This rank's dataset has {count:,} steps of {batcher.handle.location}, and "

@@ -1,22 +1,17 @@
-"""A wrapper that records a PettingZoo parallel environment: by policy, or all agents jointly."""
+"""`ParallelRecorder`, which follows the calls to the environment."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from diskreplay._util import extras, validation
+from pettingzoo import utils
+
+from diskreplay._util import validation
 from diskreplay.errors import UsageError, WrongTypeError
-from diskreplay.integrations._pettingzoo_joint import JointTable
-from diskreplay.integrations._pettingzoo_policies import PolicyTables
 from diskreplay.integrations._recording import checked_meta
+from diskreplay.integrations.pettingzoo.joint import JointTable
+from diskreplay.integrations.pettingzoo.policies import PolicyTables
 from diskreplay.storage import names
 from diskreplay.store.store import Store, handle_of
-
-if TYPE_CHECKING:
-    from pettingzoo import utils
-else:
-    utils = extras.require("pettingzoo.utils", "pettingzoo")
-
-__all__ = ["ParallelRecorder"]
 
 
 class ParallelRecorder(utils.BaseParallelWrapper):

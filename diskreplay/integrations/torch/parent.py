@@ -13,18 +13,14 @@ import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+import torch
 
 from diskreplay._runtime import lifecycle, threads
-from diskreplay._util import extras
 from diskreplay.errors import UsageError
-from diskreplay.integrations._torch_delivery import note_starting_loader
+from diskreplay.integrations.torch.delivery import note_starting_loader
 from diskreplay.storage import names
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = extras.require("torch", "torch")
 
 T = TypeVar("T")
 R = TypeVar("R")

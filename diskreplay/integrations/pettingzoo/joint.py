@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector.utils import batch_space
+from pettingzoo import AECEnv, ParallelEnv
 
-from diskreplay._util import extras, nested, validation
+from diskreplay._util import nested, validation
 from diskreplay._util.arrays import from_tensor
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.integrations import _spaces
 from diskreplay.integrations._infos import encoded_info
 from diskreplay.integrations._recording import Recording, stored_rewards
 from diskreplay.store.store import Store, handle_of
-
-pettingzoo = extras.require("pettingzoo", "pettingzoo")
-vector_utils = extras.require("gymnasium.vector.utils", "pettingzoo")
 
 # In the table's attrs: the agents' names, in the order of the agent axis.
 _AGENTS = "agents"
@@ -166,7 +165,7 @@ class _JointColumn:
         self.agents, self._has_axis = spaces.keys(), has_axis
         parts = _spaces.spaces.Dict([(str(agent), space) for agent, space in spaces.items()])
         first = next(iter(spaces.values()))
-        self.space = vector_utils.batch_space(first, len(spaces)) if has_axis else parts
+        self.space = batch_space(first, len(spaces)) if has_axis else parts
         self._converters = {
             agent: _spaces.converter((name, str(agent)), copy.deepcopy(space))
             for agent, space in spaces.items()
@@ -220,7 +219,7 @@ class _States:
     def _means_no_state(self, error: Exception) -> bool:
         # PettingZoo's default method raises AttributeError where there is no `metadata`, and
         # environments that follow its tutorial replace the method by a dict.
-        defaults = pettingzoo.ParallelEnv.state, pettingzoo.AECEnv.state
+        defaults = ParallelEnv.state, AECEnv.state
         method = getattr(self._env.unwrapped, "state", None)
         is_own = callable(method) and getattr(method, "__func__", None) not in defaults
         return isinstance(error, NotImplementedError) or not is_own
