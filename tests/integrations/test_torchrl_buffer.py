@@ -434,6 +434,23 @@ def test_priorities_reach_their_steps_and_a_checkpoint_holds_them(path, tmp_path
             assert next(iter(resumed))["observation"].unique().tolist() == [2]
 
 
+@pytest.mark.parametrize("source", ["extend", "sample", "all"])
+def test_the_indexes_of_another_extend_do_not_divert_priorities(path, source):
+    torch = extra("torch")
+    with dr.open(path, "a", capacity=4) as store:
+        buffer = buffer_on(store, selector=dr.Prioritized(alpha=1, eps=0))
+        buffer.update_priority(buffer.extend(steps(range(4))), torch.tensor([0, 0, 0, 1e-9]))
+        if source == "all":
+            index, right = torch.arange(4), 5
+        elif source == "sample":
+            index, right = buffer.sample(1)["index"], 3
+        else:
+            index, right = buffer.extend(steps([4])), 4
+        buffer.extend(steps([5]))
+        buffer.update_priority(index, (index == 3) * 1e9)
+        assert buffer.sample(20)["observation"].unique().tolist() == [right]
+
+
 def test_a_seed_and_a_state_repeat_the_draws(store):
     buffer_on(store).extend(steps(range(100)))
     first, second, third = (buffer_on(store, batch_size=8, seed=seed) for seed in (1, 1, 2))

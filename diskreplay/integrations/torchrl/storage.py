@@ -36,7 +36,7 @@ _STATE_FILE = "sampler.json"
 
 @dataclasses.dataclass
 class _Draw:
-    """A prioritized draw: the steps that its indexes meant."""
+    """A prioritized draw, or an `extend`: the steps that its indexes meant."""
 
     indexes: Array
     ids: Array
@@ -77,6 +77,10 @@ class SamplerStorage(data.Storage):
         self._drawn: tuple[Any, dict[str, Any]] | None = None
         # Newest first.
         self._recent: collections.deque[_Draw] = collections.deque(maxlen=_DRAWS_REMEMBERED)
+        # The arrays of indexes that the last calls of `extend` returned, and what they meant.
+        self._added: collections.deque[tuple[Array, _Draw]] = collections.deque(
+            maxlen=_DRAWS_REMEMBERED
+        )
         self._buffers: list[Any] = []
         super().__init__(_ANY_SIZE)
 
@@ -185,7 +189,7 @@ class SamplerStorage(data.Storage):
             slice_rows, timesteps, is_drawable = drawable.find(ids)
             indexes = drawable.ranks_of(slice_rows[is_drawable], timesteps[is_drawable])
             if batcher.is_prioritized and len(indexes):
-                self._recent.appendleft(_Draw(indexes.copy(), ids[is_drawable], is_updated=True))
+                self._added.appendleft((indexes, _Draw(indexes.copy(), ids[is_drawable])))
             return indexes
 
         return torch.from_numpy(batcher.read(find))
@@ -225,6 +229,10 @@ class SamplerStorage(data.Storage):
 
     def _ids_meant_by(self, indexes: Array) -> Array:
         """Indexes from recent draws mean the steps that were drawn, wherever those are now."""
+        # A full table gives every `extend` the same indexes, so only the very array tells which.
+        for returned, added in list(self._added):
+            if np.may_share_memory(returned, indexes) and added.has_all(indexes):
+                return added.ids_of(indexes)
         recent, batcher = list(self._recent), batcher_of(self._sampler)
         for draw in recent:
             if np.array_equal(draw.indexes, indexes):
