@@ -1,6 +1,7 @@
 """`DiskReplayBuffer`, filled by the real TorchRL's collectors."""
 
 import functools
+import itertools
 import pickle
 import re
 import tempfile
@@ -252,10 +253,13 @@ def test_views_reach_across_batches(store):
         ([([0, 1], [1, 0], [0, 0]), ([0], [1], [1])], [[0], [0, 1]]),
         ([([0, 1], [1, 0], None), ([0], [1], None)], [[0], [0, 1]]),
         ([([0, 1, 0, 1], [1, 0, 1, 2], None)], [[0, 1], [0, 1]]),
-        # One collector's episode passes through its first observation.
-        ([([0, 1], [1, 0], [0, 0]), ([0], [1], [0])], [[0, 1, 0]]),
+        # No id, and a reset gives an observation for the first time.
+        ([([0, 1], [1, 2], None), ([2], [3], None)], [[0, 1], [2]]),
+        # A second collector's first episode has the same id.
+        ([([0, 1], [1, 0], [0, 0]), ([0], [1], [0])], [[0], [0, 1]]),
         # A second collector has shown itself, and then resets to what the first has reached.
         ([([0, 0], [5, 0], [0, 1]), ([0], [6], [0]), ([0], [1], [1])], [[0]] * 4),
+        ([([0, 0], [5, 7], [0, 1]), ([0], [6], [0]), ([7], [1], [1])], [[0]] * 3 + [[7]]),
         # Either of two episodes could go on.
         ([([1], [3], [0]), ([2], [3], [0]), ([3], [4], [0])], [[1], [2], [3]]),
     ],
@@ -265,6 +269,38 @@ def test_equal_observations_alone_join_nothing(store, batches, right):
     for obs, next_obs, ids in batches:
         buffer.extend(steps(obs, next_obs, ids=ids))
     assert episodes_in(store) == right
+
+
+@pytest.mark.parametrize("has_counter", [False, True])
+def test_a_second_collector_does_not_continue_the_first_in_a_grid_world(store, caplog, has_counter):
+    envs, buffer = extra("torchrl.envs"), buffer_on(store, dr.Transitions(n_step=3))
+    env = envs.GymEnv("FrozenLake-v1", is_slippery=False, categorical_action_encoding=True)
+    env = envs.TransformedEnv(env, envs.StepCounter()) if has_counter else env
+    into_the_wall = extra("tensordict.nn").TensorDictModule(env.action_spec.zero, [], ["action"])
+    for _ in range(2):
+        for batch in collect(env, 2, 2, into_the_wall):
+            buffer.extend(batch)
+    assert store.episodes()["length"].tolist() == ([4, 4] if has_counter else [2] * 4)
+    assert caplog.text.count("give the environment a StepCounter") == (not has_counter)
+
+
+@pytest.mark.parametrize("shape", [[4], [2, 2]])
+def test_sequences_need_ids_or_a_time_dimension(store, shape):
+    buffer, batch = buffer_on(store, dr.Windows(2)), steps(np.arange(4).reshape(shape))
+    with pytest.raises(dr.SchemaError, match="dimension named 'time'"):
+        buffer.extend(batch)
+    assert not store.schema
+    buffer.extend(batch.refine_names(..., "time"))
+    assert len(store.episodes()["id"]) == len(shape)
+
+
+def test_sequences_of_single_steps_need_ids_or_a_counter(store):
+    buffer = buffer_on(store, dr.Transitions(n_step=2))
+    with pytest.raises(dr.SchemaError, match="StepCounter"):
+        buffer.add(steps(0))
+    for step in cartpole().rollout(3):
+        buffer.add(step)
+    assert buffer[:]["steps_to_next_obs"].ravel().tolist() == [2, 2, 1]
 
 
 def test_a_new_buffer_continues_no_episode(store):
@@ -284,40 +320,56 @@ def test_observations_that_never_follow_each_other_are_noticed(store):
 @settings(max_examples=settings().max_examples // 2)
 @given(st.data())
 def test_joining_is_that_of_a_slow_twin(data):
-    """The twin is the simulation itself, which appends each row to its environment's episode."""
-    torch, draw = extra("torch"), data.draw
-    # With one collector, ids must tell episodes apart. With two, only observations can.
+    """The twin is the simulation itself, which appends each row to its environment's episode.
+
+    In a grid, which has two cells, episodes may be left unfinished, but must never be mixed.
+    """
+    torch, draw, random = extra("torch"), data.draw, data.draw(st.randoms(use_true_random=True))
     widths = draw(st.lists(st.integers(1, 4), min_size=1, max_size=2))
-    has_ids = draw(st.booleans()) or len(widths) > 1
-    is_constant = has_ids and len(widths) == 1 and draw(st.booleans())
+    has_ids, is_grid = draw(st.booleans()), draw(st.booleans())
+    counter = draw(st.sampled_from([None, "step_count", "is_init"]))
+    has_unique_ids = has_ids and len(widths) == 1
+    # Without a counter, nothing shows a second collector that begins in a cell that is new.
+    first_cells = [0] if has_ids and not has_unique_ids and not counter else [0, 1]
     episodes, row_count, next_ids = [], 0, [0] * len(widths)
     running = [[None] * width for width in widths]
     with tempfile.TemporaryDirectory() as folder, dr.open(folder, "a") as store:
         buffer = buffer_on(store)
-        for _ in range(draw(st.integers(1, 6))):
+        for _ in range(draw(st.integers(2, 12))):
             source = draw(st.integers(0, len(widths) - 1))
             envs, length = running[source], draw(st.sampled_from([1, 2, 5, 17]))
             ends = draw(st.sets(st.integers(0, len(envs) * length - 1), max_size=4))
             if draw(st.integers(0, 5)) == 5:
                 envs[:] = [None] * len(envs)
-            table = np.zeros((5, len(envs), length), np.int64)
+            table = np.zeros((6, len(envs), length), np.int64)
             for t, env in np.ndindex(length, len(envs)):
                 if envs[env] is None:
                     episodes.append([])
-                    envs[env] = next_ids[source], 1000 * len(episodes), episodes[-1]
+                    obs = random.choice(first_cells) if is_grid else 1000 * len(episodes)
+                    envs[env] = next_ids[source], obs, episodes[-1]
                     next_ids[source] += 1
-                traj_id, first_obs, rows = envs[env]
-                obs = (0, 0) if is_constant else (first_obs + len(rows), first_obs + len(rows) + 1)
-                table[:, env, t] = *obs, env * length + t in ends, traj_id, row_count
+                traj_id, obs, rows = envs[env]
+                next_obs = random.randrange(2) if is_grid else obs + 1
+                is_done = env * length + t in ends
+                table[:, env, t] = obs, next_obs, is_done, traj_id, row_count, len(rows)
                 rows.append(row_count)
                 row_count += 1
-                if env * length + t in ends:
-                    envs[env] = None
+                envs[env] = None if is_done else (traj_id, next_obs, rows)
             batch = steps(*table[:3], table[3] if has_ids else None, row=torch.tensor(table[4]))
+            if counter:
+                for key, counts in ((counter, table[5]), (("next", counter), table[5] + 1)):
+                    batch[key] = torch.tensor(counts == 0 if counter == "is_init" else counts)
+            batch = batch.refine_names(None, "time")
             buffer.extend(SHAPES[draw(st.sampled_from(list(SHAPES)))](batch) if has_ids else batch)
             if draw(st.integers(0, 5)) == 5:
                 store.flush()
-        assert episodes_in(store, "row") == sorted(episodes)
+        stored = episodes_in(store, "row")
+    following = {row: after for rows in episodes for row, after in itertools.pairwise(rows)}
+    joined = {row: after for rows in stored for row, after in itertools.pairwise(rows)}
+    assert sorted(itertools.chain(*stored)) == list(range(row_count))
+    assert joined.items() <= following.items()
+    if (counter and has_unique_ids) or (not is_grid and (counter or has_unique_ids)):
+        assert stored == sorted(episodes)
 
 
 def many_keys(first):
@@ -331,7 +383,12 @@ def many_keys(first):
         times = t + torch.arange(4)
         pixels = times.to(torch.uint8)[:, None, None].expand(4, 2, 2)
         words = tensordict.NonTensorStack(*(tensordict.NonTensorData(f"at {t}") for t in times))
-        return {"pixels": pixels, "memory": {"h": times.bfloat16()}, "words": words}
+        return {
+            "pixels": pixels,
+            "memory": {"h": times.bfloat16()},
+            "words": words,
+            "step_count": times,
+        }
 
     flags = {name: torch.zeros(4, 1, dtype=torch.bool) for name in ("done", "terminated")}
     root = {"agents": agents(first, action=torch.ones(4, 3, 5).long()), "weights": torch.rand(4)}
@@ -348,7 +405,7 @@ def test_all_keys_come_back_from_a_store_that_is_opened_again(path):
             buffer.extend(batch)
     with dr.open(path) as store:
         assert store.episodes()["length"].tolist() == [8]
-        assert set(store.schema["obs"]) == {"pixels", "memory", "words", "agents"}
+        assert set(store.schema["obs"]) == {"pixels", "memory", "words", "agents", "step_count"}
         assert dr.Sampler(store).sample(2)["rewards"].shape == (2, 3, 1)
         drawn = buffer_on(store, selector=dr.Prioritized())[4:]
         assert_same(drawn, batches[1])

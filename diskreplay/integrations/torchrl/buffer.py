@@ -11,7 +11,7 @@ from torchrl import data
 from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.integrations.torchrl.joining import Joiner
+from diskreplay.integrations.torchrl.joining import COUNTERS, Joiner
 from diskreplay.integrations.torchrl.layout import EXTRAS, FLAGS, MASK, NEXT, Layout, Rows, blank
 from diskreplay.integrations.torchrl.storage import SamplerStorage
 from diskreplay.sampling.episodes import Episodes
@@ -121,6 +121,10 @@ class _TableStorage(SamplerStorage):
         super().__init__(sampler)
         batcher_of(sampler).include_next_obs()
         self.store = store
+        self._view = view = batcher_of(sampler).view
+        self._reads_several_steps = not (
+            isinstance(view, Transitions) and view.n_step == view.frame_stack == 1
+        )
         self.write_count = len(store)
         self._joiner: Joiner | None = None
         self._layout_of_schema: tuple[Schema | None, Layout | None] = None, None
@@ -147,9 +151,11 @@ class _TableStorage(SamplerStorage):
             rows.arrays, labels = nested.rows_of(rows.arrays, is_step), labels[is_step]
         if not len(labels):
             return torch.zeros(0, dtype=torch.int64)
+        is_flat = not has_ids and "time" not in batch.names and batch.shape[-1:].numel() > 1
+        if not has_ids and self._reads_several_steps:
+            self._refuse_unconnected_rows(batch, is_flat)
         priorities = self._priorities(rows, priority_key)
         columns = self._columns(rows, len(labels))
-        is_flat = not has_ids and batch.names == [None]
         ids = self._joiner.add(columns, labels, has_ids, is_flat)
         self.write_count += len(ids)
         if priorities is not None:
@@ -200,12 +206,26 @@ class _TableStorage(SamplerStorage):
             self.store.add_column("/".join(leaf.column), compute, columns=[TERMINATEDS])
         return columns
 
+    def _refuse_unconnected_rows(self, batch: Any, is_flat: bool) -> None:
+        """Raise if nothing tells which rows of a batch without ids follow each other."""
+        if is_flat:
+            lack = "a dimension named 'time'"
+            remedy = "Pass it as env.rollout gave it, or call batch.refine_names(..., 'time')."
+        elif "time" not in batch.names and COUNTERS.isdisjoint(batch.keys()):
+            lack, remedy = "'step_count'", "Give the environment a StepCounter."
+        else:
+            return
+        raise SchemaError(
+            f"{self._view} needs to know which steps follow each other, but this batch of shape "
+            f"{tuple(batch.shape)} has neither {_TRAJ_IDS} nor {lack}. {remedy}"
+        )
+
     def _refuse_misread_keys(self, layout: Layout) -> None:
         """Raise if a key would be wrong, or hidden, in the batches that this buffer draws."""
-        view = batcher_of(self._sampler).view
+        view = self._view
         if ("ids",) in layout.leaves:
             raise SchemaError("Drawn batches have 'ids' of their own. Rename or exclude this key.")
-        if isinstance(view, Transitions) and view.n_step == view.frame_stack == 1:
+        if not self._reads_several_steps:
             return
         if ("steps_to_next_obs",) in layout.leaves:
             raise SchemaError(

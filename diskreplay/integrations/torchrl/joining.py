@@ -2,9 +2,13 @@
 
 A row's *label* is its trajectory id. In a batch without ids, it is the environment's place in the
 batch. A *piece* is rows of one label in time order, and a *tail* is where an unfinished piece left
-off. A piece continues a tail only if it has the same label, and begins with the observation that
-the tail led to. Within a piece, the store itself ends an episode at a flag, and wherever a next
-observation is not the following one.
+off. Within a piece, the store itself ends an episode at a flag, and wherever a next observation is
+not the following one.
+
+A piece continues a tail if no other of its label led to the piece's first observation, and if no
+reset can have given that observation. A *counter* among the observations shows that. Without one,
+it takes ids that have each stood for one episode, and an observation that has begun none, since a
+second collector counts its ids from 0 again.
 """
 
 import collections
@@ -13,12 +17,14 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay._runtime.lifecycle import log
 from diskreplay._util.arrays import Array
 from diskreplay.segment.schema import NEXT_OBS, OBS, TERMINATEDS, TRUNCATEDS
 from diskreplay.store.handle import Handle
 
-# Collectors count their ids apart, so this many of them can have a tail with one id.
-_TAILS_OF_AN_ID = 16
+COUNTERS = {"step_count", "is_init"}
+# Each collector, or each source of rollouts, can have a tail with the same label.
+_TAILS_OF_A_LABEL = 16
 # Of labels, and of first observations. To forget a tail only leaves its episode unfinished.
 _REMEMBERED = 1 << 15
 # Shorter runs go in step by step, since each `add` stores one more observation and a record.
@@ -36,15 +42,16 @@ class Joiner:
         self._idle_streams: list[int] = []
         # By label, oldest first: the hash of each tail's next observation, and its stream.
         self._tails: dict[tuple[bool, int], list[tuple[int, int]]] = {}
-        # The hashes of observations with which a piece began and continued nothing.
+        # The hashes of observations with which a piece began and that no tail led to.
         self._starts: collections.OrderedDict[int, None] = collections.OrderedDict()
         # Whether one id has stood for two episodes, as with a second collector.
         self._are_ids_reused = False
+        self._has_warned = False
 
     def add(self, columns: Mapping[str, Any], labels: Array, has_ids: bool, is_flat: bool) -> Array:
         """Add checked rows, and return their step ids.
 
-        `is_flat` says that the rows of one label may be those of several environments in turn.
+        `is_flat` says that the rows of one label may be those of several environments.
         """
         order = labels.argsort(kind="stable")
         is_first = np.ones(len(order), bool)
@@ -70,12 +77,15 @@ class Joiner:
         # The streams that are idle after this batch. The last may be that of the previous piece.
         finished: list[int] = []
         was_done = False
+        has_counter = type(columns[OBS]) is dict and not COUNTERS.isdisjoint(columns[OBS])
         for number, first_obs, last_obs, is_done, rows in pieces:
             label = has_ids, number
             is_known, tails = label in self._tails, self._tails.pop(label, [])
             if has_ids and is_known and all(first_obs != seen for seen, _ in tails):
                 self._are_ids_reused = True
-            stream = self._take_tail(tails, first_obs, has_ids)
+            are_ids_unique = has_ids and not self._are_ids_reused
+            is_no_reset = has_counter or (are_ids_unique and first_obs not in self._starts)
+            stream = self._take_tail(tails, first_obs, is_no_reset)
             if stream is None:
                 stream = finished.pop() if was_done else self._idle_stream()
             runs.setdefault(stream, []).append(order[rows])
@@ -101,20 +111,34 @@ class Joiner:
         self._next_stream += 1
         return self._next_stream - 1
 
-    def _take_tail(self, tails: list[tuple[int, int]], first_obs: int, has_ids: bool) -> int | None:
-        """Remove the tail whose stream a piece goes to, and return that stream, if there is one."""
-        streams = [stream for last_obs, stream in tails if last_obs == first_obs]
-        if streams:
-            tails[:] = [tail for tail in tails if tail[0] != first_obs]
-            # Unless ids tell episodes apart, a reset may have given that observation by chance.
-            may_be_reset = (self._are_ids_reused or not has_ids) and first_obs in self._starts
-            return streams[0] if len(streams) == 1 and not may_be_reset else None
-        self._starts[first_obs] = None
-        self._starts.move_to_end(first_obs)
-        if len(self._starts) > _REMEMBERED:
-            self._starts.popitem(last=False)
+    def _take_tail(
+        self, tails: list[tuple[int, int]], first_obs: int, is_no_reset: bool
+    ) -> int | None:
+        """Remove the tail whose stream a piece goes to, and return that stream, if there is one.
+
+        Tails that are in doubt stay, so that another piece is in doubt about them too.
+        """
+        fitting = [tail for tail in tails if tail[0] == first_obs]
+        if len(fitting) == 1 and is_no_reset:
+            tails.remove(fitting[0])
+            return fitting[0][1]
+        if not fitting:
+            self._starts[first_obs] = None
+            self._starts.move_to_end(first_obs)
+            if len(self._starts) > _REMEMBERED:
+                self._starts.popitem(last=False)
+        elif not is_no_reset and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "DiskReplayBuffer cannot tell whether a batch continues an episode or follows a "
+                "reset. It leaves such episodes unfinished, so n-step transitions and windows stop "
+                "there. To have them joined, give the environment a StepCounter."
+            )
+        if len(tails) < _TAILS_OF_A_LABEL:
+            return None
         # The store begins a new episode here, and its views notice if that happens at every step.
-        return tails.pop(0)[1] if len(tails) >= (_TAILS_OF_AN_ID if has_ids else 1) else None
+        last_obs, stream = tails.pop(0)
+        return None if last_obs == first_obs else stream
 
     def _write(self, columns: Mapping[str, Any], runs: dict[int, Array]) -> Array:
         """Add each stream's rows, in few calls. Returns the step id of each row."""
