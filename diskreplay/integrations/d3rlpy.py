@@ -288,12 +288,14 @@ def _refuse_unsupported(store: Store, obs_keys: Sequence[Keys]) -> None:
         raise SchemaError(f"obs must name 'obs' or parts of it, got {validation.listed(others)}.")
     if "rewards" in schema and math.prod(schema["rewards"].shape) != 1:
         raise SchemaError(
-            f"d3rlpy needs one reward a step, and {store!r} has {schema['rewards'].shape}. Replace "
-            "'rewards' by their sum, with add_column."
+            f"d3rlpy needs one reward a step, and {store!r} has {schema['rewards'].shape}. Keep "
+            "them under another name with add_column, and put their sum in their place with "
+            "add_column('rewards', ..., replace=True)."
         )
-    if space.get("type") == "MultiDiscrete" and np.size(space["nvec"]) > 1:
+    kind = space.get("type")
+    if kind in ("MultiDiscrete", "MultiBinary") and math.prod(schema["actions"].shape) > 1:
         raise SchemaError(
-            f"d3rlpy needs one discrete action a step, and {store!r} has a MultiDiscrete space. "
+            f"d3rlpy needs one discrete action a step, and {store!r} has a {kind} space. "
             "Number the combinations, and store those as the actions of another table."
         )
 

@@ -166,6 +166,10 @@ class Batcher:
         self._includes_next_obs = True
         self._forget_batch_reader()
 
+    def has_saved_priorities(self, name: str) -> bool:
+        """Whether the store has priorities of this table under `name`."""
+        return self.selector_state.has_saved(name)
+
     def load_saved_priorities(self, name: str) -> None:
         """Take over the priorities that are saved in the store under `name`, and write nothing."""
         self.read(lambda _: self.selector_state.load_saved(name))
@@ -173,7 +177,8 @@ class Batcher:
     def start_saving_priorities(self, name: str, *, shared: bool) -> None:
         """Load the priorities that are saved under `name`, and save them there from now on.
 
-        With `shared`, training runs that save under the same name merge their updates.
+        Call it before the first update, since it replaces the present priorities. With `shared`,
+        training runs that save under the same name merge their updates.
         """
         self.read(lambda _: self.selector_state.start_saving(name, shared=shared))
 

@@ -180,6 +180,11 @@ class SelectorState:
         if self.priorities is not None:
             self.priorities.load(PrioritySnapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), highest))
 
+    def has_saved(self, name: str) -> bool:
+        """Whether the store has priorities under `name`."""
+        with reporting(f"Reading priorities in {self.handle.location} failed", "Try again."):
+            return bool(self.handle.backend.list(f"{names.PRIORITIES}/{self._subfolder(name)}"))
+
     def load_saved(self, name: str) -> None:
         """Load the priorities that are saved in the store under `name`, if any. Writes nothing."""
         path = f"{names.PRIORITIES}/{self._subfolder(name)}"

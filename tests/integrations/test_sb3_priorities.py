@@ -361,6 +361,26 @@ def test_each_shared_model_has_one_set_of_priorities_through_restarts(path, tmp_
     assert lowest_of_each() == [1, 1, 11, 11]
 
 
+def test_a_shared_models_checkpoint_from_the_warm_up_leads_to_its_own_priorities(path, tmp_path):
+    early = frozen(path, buffer={"shared": True}).learn(4)
+    early.save(tmp_path / "early")
+    drawn(early.learn(16, reset_num_timesteps=False), 2000)
+    early.replay_buffer.close()
+    later = frozen(path, buffer={"shared": True, "resume": True}, gradient_steps=0).learn(4)
+    with_other_priorities(later).replay_buffer.close()
+    before = stored(path)
+    resumed = prioritized_dqn().load(tmp_path / "early", Counter(), gradient_steps=0)
+    drawn(resumed.learn(4, reset_num_timesteps=False), 1)
+    resumed.replay_buffer.close()
+    assert stored(path).keys() == before.keys()
+    assert sorted(min(priorities[:20]) for priorities in stored(path).values()) == [1, 11]
+
+
+def test_a_tuple_space_is_refused_as_by_dqn():
+    with pytest.raises(NotImplementedError, match="not supported"):
+        made(env=gymnasium.make("Blackjack-v1"))
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_errors_that_are_not_finite_change_nothing(path, value):
     model = made(path).learn(20)

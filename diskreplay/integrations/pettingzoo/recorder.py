@@ -46,6 +46,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
                 "Make it with parallel_env(), or pass it through pettingzoo.utils.aec_to_parallel."
             )
         handle_of(store).require_writer()
+        joint, state = validation.flag("joint", joint), validation.flag("state", state)
         if joint and policy_of is not str:
             raise UsageError("joint=True records all agents into one table. Leave policy_of out.")
         super().__init__(env)

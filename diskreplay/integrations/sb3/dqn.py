@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
@@ -152,7 +152,7 @@ class PrioritizedDQN(DQN):
 
 def _require_start_at_0(name: str, space: Any) -> None:
     """SB3 uses discrete values as indexes, of Q-values or of one-hot vectors."""
-    for part in getattr(space, "spaces", {"": space}).values():
+    for part in space.values() if isinstance(space, Mapping) else [space]:
         if np.any(getattr(part, "start", 0)):
             raise UsageError(
                 f"SB3 needs discrete values that start at 0, and the {name} has {part}. Shift "

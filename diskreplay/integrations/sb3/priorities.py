@@ -56,13 +56,16 @@ class BufferPriorities(BufferStore):
         if self._held_priorities is not None or not self._has_saved_priorities():
             return self._held_priorities or ""
         with self._plain_sampler() as sampler:
-            batcher_of(sampler).load_saved_priorities(self._saved_name())
+            batcher_of(sampler).load_saved_priorities(self._saved_name(sampler))
             return batcher_of(sampler).priority_state()
 
     def _begin_writing(self) -> None:
         """The store gets loaded priorities together with their steps, in case of an early kill."""
         self._close_prioritized()
         super()._begin_writing()
+        if self._place.shared and (model := self._model()) is not None:
+            # A checkpoint from before the first draw must lead to the priorities that follow.
+            model.note.setdefault(_NOTE_KEY, self._priority_name)
         held = self._held_priorities
         if held is not None and self._saves_priorities():
             if held or self._has_saved_priorities():
@@ -71,7 +74,8 @@ class BufferPriorities(BufferStore):
             self._held_priorities = None
 
     def _give_priorities_to(self, sampler: Sampler) -> None:
-        batcher, source, saves = batcher_of(sampler), self._saved_name(), self._saves_priorities()
+        batcher, saves = batcher_of(sampler), self._saves_priorities()
+        source = self._saved_name(sampler)
         if saves:
             # As shared ones, so that the last save of a replaced run does not end the saving.
             batcher.start_saving_priorities(self._priority_name, shared=True)
@@ -80,7 +84,7 @@ class BufferPriorities(BufferStore):
         elif not saves or source != self._priority_name:
             batcher.load_saved_priorities(source)
         if saves:
-            sampler.flush()  # First, so that a noted name never lacks the priorities.
+            sampler.flush()  # First, so that the latest run's name never lacks the priorities.
             if (model := self._model()) is not None:
                 model.note[_NOTE_KEY] = self._priority_name
             if self.store.attrs.get(_ATTRS_KEY, _NAME) != self._priority_name:
@@ -104,9 +108,11 @@ class BufferPriorities(BufferStore):
     def _has_saved_priorities(self) -> bool:
         return bool(handle_of(self.store).backend.list(names.PRIORITIES))
 
-    def _saved_name(self) -> str:
+    def _saved_name(self, sampler: Sampler) -> str:
         """That of the priorities to go on with: its checkpoint's, or else the latest run's."""
-        return self._noted_name() or str(self.store.attrs.get(_ATTRS_KEY, _NAME))
+        if (noted := self._noted_name()) and batcher_of(sampler).has_saved_priorities(noted):
+            return noted
+        return str(self.store.attrs.get(_ATTRS_KEY, _NAME))
 
     def _noted_name(self) -> str | None:
         return None if (model := self._model()) is None else model.note.get(_NOTE_KEY)
