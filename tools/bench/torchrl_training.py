@@ -14,7 +14,7 @@ from bench.timing import Result, against, medians, seconds
 
 _CAPACITY = 100_000
 _BATCH_SIZE = 128
-_ROUNDS = 30
+_ROUNDS = 150
 # The number of environments, and the frames in a collector's batch.
 _SHAPES = ((1, 1), (1, 10), (1, 200), (16, 16), (16, 512))
 

@@ -12,6 +12,7 @@ second collector counts its ids from 0 again.
 """
 
 import collections
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,7 +74,8 @@ class Joiner:
             strict=True,
         )
 
-        runs: dict[int, list[Array]] = {}
+        runs: dict[int, list[int]] = {}
+        ordered_rows = order.tolist()
         # The streams that are idle after this batch. The last may be that of the previous piece.
         finished: list[int] = []
         was_done = False
@@ -88,7 +90,7 @@ class Joiner:
             stream = self._take_tail(tails, first_obs, is_no_reset)
             if stream is None:
                 stream = finished.pop() if was_done else self._idle_stream()
-            runs.setdefault(stream, []).append(order[rows])
+            runs.setdefault(stream, []).extend(ordered_rows[rows])
             if was_done := is_done:
                 finished.append(stream)
             else:
@@ -97,7 +99,7 @@ class Joiner:
         if len(self._tails) > 2 * _REMEMBERED:
             self._tails = dict(list(self._tails.items())[-_REMEMBERED:])
         try:
-            ids = self._write(columns, {s: np.concatenate(parts) for s, parts in runs.items()})
+            ids = self._write(columns, runs)
         except BaseException:
             self._tails.clear()  # They may be ahead of what the store has.
             raise
@@ -140,23 +142,24 @@ class Joiner:
         last_obs, stream = tails.pop(0)
         return None if last_obs == first_obs else stream
 
-    def _write(self, columns: Mapping[str, Any], runs: dict[int, Array]) -> Array:
+    def _write(self, columns: Mapping[str, Any], runs: dict[int, list[int]]) -> Array:
         """Add each stream's rows, in few calls. Returns the step id of each row."""
         writer, ids = self._handle.writer(), np.empty(len(columns[TERMINATEDS]), np.int64)
         longest, width = max(map(len, runs.values())), self._next_stream - self._first_stream
         is_large = sum(leaf[:1].nbytes for leaf in _leaves(columns[OBS])) > _LARGE_OBS_BYTES
         if longest >= max(_SHORTEST_ADD_OF_LARGE_OBS if is_large else _SHORTEST_ADD, len(runs)):
-            for stream, rows in runs.items():
+            for stream, run in runs.items():
+                rows = np.array(run)
                 ids[rows] = writer.add(_rows_of(columns, rows), stream)
         elif len(runs) < max(_FEWEST_IN_A_VECTOR, width / 16):
-            for stream, rows in runs.items():
-                for row in rows.tolist():
+            for stream, run in runs.items():
+                for row in run:
                     ids[row] = writer.add_step(_rows_of(columns, row), stream)
         else:
             # Each vector step is over all our streams, since those of a stage must not overlap.
-            grid = np.full((longest, width), -1)
-            for stream, rows in runs.items():
-                grid[: len(rows), stream - self._first_stream] = rows
+            streams = range(self._first_stream, self._next_stream)
+            by_stream = [runs.get(stream, ()) for stream in streams]
+            grid = np.array(list(itertools.zip_longest(*by_stream, fillvalue=-1)))
             for rows, skip in zip(grid, grid < 0, strict=True):
                 step_ids = writer.add_vector_step(_rows_of(columns, rows), skip, self._first_stream)
                 ids[rows[~skip]] = step_ids[~skip]
@@ -180,8 +183,12 @@ def _leaves(obs: Any) -> list[Array]:
 
 def _hashes(obs: Any, rows: Array) -> list[int]:
     """Hash these rows' bits. The store compares them exactly, so a collision joins nothing."""
-    parts = [
-        leaf[rows].tolist() if leaf.dtype == object else [row.tobytes() for row in leaf[rows, None]]
-        for leaf in _leaves(obs)
-    ]
+    parts = [_bits(leaf.take(rows, axis=0)) for leaf in _leaves(obs) if leaf.size]
     return list(map(hash, zip(*parts, strict=True)))
+
+
+def _bits(rows: Array) -> Any:
+    """Return a list with each row's bytes, or with its text."""
+    if rows.dtype != object:
+        rows = rows.reshape(len(rows), -1).view(f"V{rows.nbytes // len(rows)}").ravel()
+    return rows.tolist()

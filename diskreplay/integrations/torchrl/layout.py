@@ -29,6 +29,7 @@ EXTRAS, NEXT = "extras", "next"
 FLAGS = ("done", "terminated", "truncated")
 MASK = ("collector", "mask")
 _TEXT = "text"
+_USUAL_DTYPES = {torch.float32, torch.int64, torch.bool}
 # A stored key wins over one of the sampler's, unless that describes this very draw.
 _OF_THE_DRAW = {("is_init",), ("priority_weight",)}
 
@@ -69,7 +70,8 @@ class Rows:
             if key == ("index",):  # As in TorchRL's own buffers, each draw sets this anew.
                 continue
             if isinstance(value, torch.Tensor):
-                array = from_tensor(value)
+                is_native = value.dtype in _USUAL_DTYPES  # Those need none of the checks.
+                array = value.numpy(force=True) if is_native else from_tensor(value)
                 dtype, shape = str(value.dtype), array.shape[axes:]
                 array = array.reshape(count, *shape)
             elif tensordict.is_non_tensor(value):

@@ -334,7 +334,8 @@ def as_tensors(value: Any, shape: tuple[int, ...]) -> Any:
     if isinstance(value, dict | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         parts = {str(key): as_tensors(part, shape) for key, part in items if part is not None}
-        return tensordict.TensorDict(parts, shape)
+        # Every part has that shape, and checking it again would take a tenth of a draw's time.
+        return tensordict.TensorDict._new_unsafe(parts, torch.Size(shape))  # noqa: SLF001
     if value.dtype.kind != "O":
         return torch.from_numpy(value)
     if len(shape) > 1:
