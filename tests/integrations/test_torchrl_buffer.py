@@ -284,6 +284,15 @@ def test_a_second_collector_does_not_continue_the_first_in_a_grid_world(store, c
     assert caplog.text.count("give the environment a StepCounter") == (not has_counter)
 
 
+def test_one_collectors_episodes_in_a_grid_world_are_whole_once_one_has_ended(store):
+    buffer = buffer_on(store, dr.Transitions(n_step=3))
+    zeros = np.zeros(1, np.int64)
+    buffer.extend(steps(zeros, zeros, zeros + 1, zeros))
+    for is_done in (0, 0, 1):
+        buffer.extend(steps(zeros, zeros, zeros + is_done, zeros + 1))
+    assert store.episodes()["length"].tolist() == [1, 3]
+
+
 @pytest.mark.parametrize("shape", [[4], [2, 2]])
 def test_sequences_need_ids_or_a_time_dimension(store, shape):
     buffer, batch = buffer_on(store, dr.Windows(2)), steps(np.arange(4).reshape(shape))
@@ -506,6 +515,34 @@ def test_the_indexes_of_another_extend_do_not_divert_priorities(path, source):
         buffer.extend(steps([5]))
         buffer.update_priority(index, (index == 3) * 1e9)
         assert buffer.sample(20)["observation"].unique().tolist() == [right]
+
+
+@pytest.mark.parametrize(
+    ("source", "drawn", "is_updated", "is_clear"),
+    [
+        ("copy", 2, True, True),
+        ("all", 2, True, True),
+        ("all", 2, False, False),
+        ("copy", 200, False, False),
+        ("copy", 200, True, False),
+    ],
+)
+def test_an_earlier_draw_diverts_no_other_indexes(path, source, drawn, is_updated, is_clear):
+    torch = extra("torch")
+    with dr.open(path, "a", capacity=20) as store:
+        buffer = buffer_on(store, selector=dr.Prioritized(alpha=1), seed=0)
+        buffer.extend(steps(range(20)))
+        batch = buffer.sample(drawn).set("td_error", torch.ones(drawn))
+        if is_updated:
+            buffer.update_tensordict_priority(batch)
+        added = buffer.extend(steps(range(20, 24))).clone()
+        index = added if source == "copy" else torch.arange(20)
+        if not is_clear:
+            with pytest.raises(dr.errors.UsageError, match="has meant several steps"):
+                buffer.update_priority(index, 1e9)
+        else:
+            buffer.update_priority(index, (index >= 16) * 1e12)
+            assert buffer.sample(99)["observation"].unique().tolist() == [20, 21, 22, 23]
 
 
 def test_a_seed_and_a_state_repeat_the_draws(store):

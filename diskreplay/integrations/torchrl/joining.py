@@ -7,12 +7,13 @@ not the following one.
 
 A piece continues a tail if no other of its label led to the piece's first observation, and if no
 reset can have given that observation. A *counter* among the observations shows that. Without one,
-it takes ids that have each stood for one episode, and an observation that has begun none, since a
-second collector counts its ids from 0 again.
+it takes ids that have each stood for one episode. A second collector counts its ids from 0 again,
+so it also takes a lower id that has ended, or else an observation that has begun no episode.
 """
 
 import collections
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,6 +48,8 @@ class Joiner:
         self._starts: collections.OrderedDict[int, None] = collections.OrderedDict()
         # Whether one id has stood for two episodes, as with a second collector.
         self._are_ids_reused = False
+        # Collectors count from 0, so another one would reuse this id before any higher one.
+        self._lowest_ended_id = math.inf
         self._has_warned = False
 
     def add(self, columns: Mapping[str, Any], labels: Array, has_ids: bool, is_flat: bool) -> Array:
@@ -65,9 +68,13 @@ class Joiner:
         in_batch_order = order[starts].argsort()
         starts, stops = starts[in_batch_order], stops[in_batch_order]
         firsts, lasts = order[starts], order[stops - 1]
+        numbers, first_hashes = labels[firsts].tolist(), _hashes(columns[OBS], firsts)
+        if has_ids and any(map(self._is_reused, numbers, first_hashes)):
+            self._are_ids_reused = True
+        are_ids_unique = has_ids and not self._are_ids_reused
         pieces = zip(
-            labels[firsts].tolist(),
-            _hashes(columns[OBS], firsts),
+            numbers,
+            first_hashes,
             _hashes(columns[NEXT_OBS], lasts),
             (columns[TERMINATEDS][lasts] | columns[TRUNCATEDS][lasts]).tolist(),
             map(slice, starts.tolist(), stops.tolist()),
@@ -82,17 +89,17 @@ class Joiner:
         has_counter = type(columns[OBS]) is dict and not COUNTERS.isdisjoint(columns[OBS])
         for number, first_obs, last_obs, is_done, rows in pieces:
             label = has_ids, number
-            is_known, tails = label in self._tails, self._tails.pop(label, [])
-            if has_ids and is_known and all(first_obs != seen for seen, _ in tails):
-                self._are_ids_reused = True
-            are_ids_unique = has_ids and not self._are_ids_reused
-            is_no_reset = has_counter or (are_ids_unique and first_obs not in self._starts)
+            tails = self._tails.pop(label, [])
+            may_be_reset = first_obs in self._starts and number <= self._lowest_ended_id
+            is_no_reset = has_counter or (are_ids_unique and not may_be_reset)
             stream = self._take_tail(tails, first_obs, is_no_reset)
             if stream is None:
                 stream = finished.pop() if was_done else self._idle_stream()
             runs.setdefault(stream, []).extend(ordered_rows[rows])
             if was_done := is_done:
                 finished.append(stream)
+                if has_ids and not tails:
+                    self._lowest_ended_id = min(self._lowest_ended_id, number)
             else:
                 tails.append((last_obs, stream))
             self._tails[label] = tails
@@ -105,6 +112,11 @@ class Joiner:
             raise
         self._idle_streams += finished
         return ids
+
+    def _is_reused(self, traj_id: int, first_obs: int) -> bool:
+        """Whether the id is known, and none of its episodes led to this observation."""
+        tails = self._tails.get((True, traj_id))
+        return tails is not None and all(first_obs != last_obs for last_obs, _ in tails)
 
     def _idle_stream(self) -> int:
         """Return a stream that has no open episode."""

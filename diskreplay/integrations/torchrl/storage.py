@@ -219,6 +219,11 @@ class SamplerStorage(data.Storage):
         greatest = errors.new_zeros(len(distinct))
         greatest.scatter_reduce_(0, rows, errors[mask], "amax", include_self=False)
         self._sampler.update_priorities(distinct, greatest)
+        first_ids = (ids[:, 0] if ids.ndim > 1 else ids).cpu().numpy()
+        for draw in list(self._recent):
+            if np.array_equal(draw.ids, first_ids):
+                draw.is_updated = True
+                break
 
     def _update_by_index(self, index: Any, priority: Any) -> None:
         ids = self._ids_meant_by(torch.as_tensor(index).cpu().reshape(-1).numpy())
@@ -241,18 +246,19 @@ class SamplerStorage(data.Storage):
         whole = [draw for draw in recent if draw.has_all(indexes)]
         draws = [draw for draw in whole if not draw.is_updated] or whole[:1]
         draws = draws or [draw for draw in recent if not draw.is_updated]
-        ids = np.full(len(indexes), -1)
-        for draw in draws:
-            found = draw.ids_of(indexes)
-            if len(unclear := indexes[(ids >= 0) & (found >= 0) & (ids != found)]):
-                raise UsageError(
-                    f"Index {unclear[0]} has meant several steps in recent batches, as steps were "
-                    "evicted. No priority was changed. Use update_tensordict_priority(batch), or "
-                    "the sampler's update_priorities with the batch's 'ids'."
-                )
-            ids = np.maximum(ids, found)
-        if (is_undrawn := ids < 0).any():
-            ids[is_undrawn] = batcher.read(batcher.ids_at, indexes[is_undrawn])
+        meanings = [draw.ids_of(indexes) for draw in draws]
+        is_of_draws = draws and (np.max(meanings, axis=0) >= 0).all()
+        # They may also be the present indexes, or a copy of those that an `extend` returned.
+        if not is_of_draws or any(added.has_all(indexes) for _, added in list(self._added)):
+            meanings.append(batcher.read(batcher.ids_at, indexes))
+        ids: Array = np.max(meanings, axis=0)
+        is_unclear = np.any([(found >= 0) & (found != ids) for found in meanings], axis=0)
+        if is_unclear.any():
+            raise UsageError(
+                f"Index {indexes[is_unclear][0]} has meant several steps since recent batches, as "
+                "steps were evicted. No priority was changed. Use "
+                "update_tensordict_priority(batch), or the sampler's update_priorities with 'ids'."
+            )
         for draw in draws:
             draw.is_updated = True
         return ids
