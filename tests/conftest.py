@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -33,6 +34,8 @@ def pytest_runtest_setup():
     """A shell starts background jobs with Ctrl-C ignored, and Tune leaves its own handlers."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    # Importing TorchRL makes "spawn" the default, and each worker of later tests takes seconds.
+    multiprocessing.set_start_method(None, force=True)
 
 
 @pytest.fixture
