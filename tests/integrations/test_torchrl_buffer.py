@@ -5,6 +5,7 @@ import itertools
 import pickle
 import re
 import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -517,32 +518,37 @@ def test_the_indexes_of_another_extend_do_not_divert_priorities(path, source):
         assert buffer.sample(20)["observation"].unique().tolist() == [right]
 
 
-@pytest.mark.parametrize(
-    ("source", "drawn", "is_updated", "is_clear"),
-    [
-        ("copy", 2, True, True),
-        ("all", 2, True, True),
-        ("all", 2, False, False),
-        ("copy", 200, False, False),
-        ("copy", 200, True, False),
-    ],
-)
-def test_an_earlier_draw_diverts_no_other_indexes(path, source, drawn, is_updated, is_clear):
+@pytest.mark.parametrize(("source", "drawn"), [("copy", 2), ("all", 2), ("copy", 200)])
+def test_an_earlier_draw_diverts_no_other_indexes(path, source, drawn):
     torch = extra("torch")
     with dr.open(path, "a", capacity=20) as store:
         buffer = buffer_on(store, selector=dr.Prioritized(alpha=1), seed=0)
         buffer.extend(steps(range(20)))
-        batch = buffer.sample(drawn).set("td_error", torch.ones(drawn))
-        if is_updated:
-            buffer.update_tensordict_priority(batch)
+        buffer.sample(drawn)
         added = buffer.extend(steps(range(20, 24))).clone()
         index = added if source == "copy" else torch.arange(20)
-        if not is_clear:
+        if drawn == 200:  # That draw had all these indexes too.
             with pytest.raises(dr.errors.UsageError, match="has meant several steps"):
                 buffer.update_priority(index, 1e9)
         else:
             buffer.update_priority(index, (index >= 16) * 1e12)
             assert buffer.sample(99)["observation"].unique().tolist() == [20, 21, 22, 23]
+
+
+@pytest.mark.parametrize("view", [dr.Transitions(), dr.Windows(4)], ids=["steps", "windows"])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_loop_on_a_full_table_updates_the_drawn_steps(path, view, parts):
+    with dr.open(path, "a", capacity=1000) as store:
+        buffer = buffer_on(store, view, selector=dr.Prioritized(), seed=0)
+        buffer.extend(steps(range(1000), ids=[0] * 1000))
+        for first in range(1000, 1100, 10):
+            batch = buffer.sample(32)
+            buffer.extend(steps(range(first, first + 10), ids=[0] * 10))
+            with mock.patch.object(dr.Sampler, "update_priorities", autospec=True) as update:
+                for index in batch["index"].chunk(parts):
+                    buffer.update_priority(index, 1.0)
+            updated = np.concatenate([call.args[1] for call in update.call_args_list])
+            assert updated.tolist() == batch["ids"].ravel().tolist()
 
 
 def test_a_seed_and_a_state_repeat_the_draws(store):

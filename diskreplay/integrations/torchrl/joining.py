@@ -109,6 +109,7 @@ class Joiner:
             ids = self._write(columns, runs)
         except BaseException:
             self._tails.clear()  # They may be ahead of what the store has.
+            self._lowest_ended_id = math.inf
             raise
         self._idle_streams += finished
         return ids

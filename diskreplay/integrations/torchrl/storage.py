@@ -219,11 +219,6 @@ class SamplerStorage(data.Storage):
         greatest = errors.new_zeros(len(distinct))
         greatest.scatter_reduce_(0, rows, errors[mask], "amax", include_self=False)
         self._sampler.update_priorities(distinct, greatest)
-        first_ids = (ids[:, 0] if ids.ndim > 1 else ids).cpu().numpy()
-        for draw in list(self._recent):
-            if np.array_equal(draw.ids, first_ids):
-                draw.is_updated = True
-                break
 
     def _update_by_index(self, index: Any, priority: Any) -> None:
         ids = self._ids_meant_by(torch.as_tensor(index).cpu().reshape(-1).numpy())
@@ -238,18 +233,16 @@ class SamplerStorage(data.Storage):
         for returned, added in list(self._added):
             if np.may_share_memory(returned, indexes) and added.has_all(indexes):
                 return added.ids_of(indexes)
-        recent, batcher = list(self._recent), batcher_of(self._sampler)
-        for draw in recent:
+        for draw in list(self._recent):
             if np.array_equal(draw.indexes, indexes):
                 draw.is_updated = True
                 return draw.ids
-        whole = [draw for draw in recent if draw.has_all(indexes)]
-        draws = [draw for draw in whole if not draw.is_updated] or whole[:1]
-        draws = draws or [draw for draw in recent if not draw.is_updated]
+        batcher, draws = batcher_of(self._sampler), self._draws_of(indexes)
         meanings = [draw.ids_of(indexes) for draw in draws]
-        is_of_draws = draws and (np.max(meanings, axis=0) >= 0).all()
-        # They may also be the present indexes, or a copy of those that an `extend` returned.
-        if not is_of_draws or any(added.has_all(indexes) for _, added in list(self._added)):
+        extends = [added for _, added in list(self._added) if added.has_all(indexes)]
+        if draws and draws[0].has_all(indexes):  # Then only a copy of a whole tensor is in doubt.
+            extends = [added for added in extends if np.array_equal(added.indexes, indexes)]
+        if extends or not draws:
             meanings.append(batcher.read(batcher.ids_at, indexes))
         ids: Array = np.max(meanings, axis=0)
         is_unclear = np.any([(found >= 0) & (found != ids) for found in meanings], axis=0)
@@ -260,8 +253,21 @@ class SamplerStorage(data.Storage):
                 "update_tensordict_priority(batch), or the sampler's update_priorities with 'ids'."
             )
         for draw in draws:
-            draw.is_updated = True
+            draw.is_updated |= bool(np.isin(draw.indexes, indexes).any())
         return ids
+
+    def _draws_of(self, indexes: Array) -> list[_Draw]:
+        """Return the recent draws that may have given these indexes; none unless they had all.
+
+        One draw is likelier than several, and one that awaits its priorities than another.
+        """
+        recent = list(self._recent)
+        if whole := [draw for draw in recent if draw.has_all(indexes)]:
+            return [draw for draw in whole if not draw.is_updated] or whole[:1]
+        for draws in ([draw for draw in recent if not draw.is_updated], recent):
+            if draws and np.isin(indexes, np.concatenate([draw.indexes for draw in draws])).all():
+                return draws
+        return []
 
     def _spans(self, drawable: DrawableSteps, ids: Array) -> Batch:
         """Return the key that tells TorchRL's losses how many steps each transition spans."""
