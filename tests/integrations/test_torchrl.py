@@ -1,5 +1,7 @@
 """Against the real TorchRL: its buffers, and the targets that its losses work out."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -128,7 +130,10 @@ def test_an_index_that_has_meant_two_steps_is_refused(path):
             store.add_episode(episode([first, 0]))
             batch = buffer.sample()
         with pytest.raises(ValueError, match="has meant several steps"):
-            buffer.update_priority(batch["index"][:1], 5.0)
+            buffer.update_priority(batch["index"][:1].clone(), 5.0)
+        with mock.patch.object(dr.Sampler, "update_priorities", autospec=True) as update:
+            buffer.update_priority(batch["index"][:1], 5.0)  # A view tells which draw it is of.
+        assert update.call_args.args[1].tolist() == batch["ids"][:1].tolist()
 
 
 def test_a_window_gets_the_greatest_error_of_its_steps(store):

@@ -518,20 +518,24 @@ def test_the_indexes_of_another_extend_do_not_divert_priorities(path, source):
         assert buffer.sample(20)["observation"].unique().tolist() == [right]
 
 
-@pytest.mark.parametrize(("source", "drawn"), [("copy", 2), ("all", 2), ("copy", 200)])
+@pytest.mark.parametrize(
+    ("source", "drawn"), [("copy", 2), ("all", 2), ("mask", 200), ("copy", 200), ("part", 200)]
+)
 def test_an_earlier_draw_diverts_no_other_indexes(path, source, drawn):
     torch = extra("torch")
     with dr.open(path, "a", capacity=20) as store:
         buffer = buffer_on(store, selector=dr.Prioritized(alpha=1), seed=0)
         buffer.extend(steps(range(20)))
+        buffer.update_priority([], 1.0)
         buffer.sample(drawn)
         added = buffer.extend(steps(range(20, 24))).clone()
-        index = added if source == "copy" else torch.arange(20)
-        if drawn == 200:  # That draw had all these indexes too.
+        places = torch.arange(20)
+        index = {"copy": added, "part": added[:2], "all": places, "mask": places >= 16}[source]
+        if drawn == 200 and source != "mask":  # That draw had all these indexes too.
             with pytest.raises(dr.errors.UsageError, match="has meant several steps"):
                 buffer.update_priority(index, 1e9)
         else:
-            buffer.update_priority(index, (index >= 16) * 1e12)
+            buffer.update_priority(index, 1e12 if source == "mask" else (index >= 16) * 1e12)
             assert buffer.sample(99)["observation"].unique().tolist() == [20, 21, 22, 23]
 
 
@@ -549,6 +553,21 @@ def test_a_loop_on_a_full_table_updates_the_drawn_steps(path, view, parts):
                     buffer.update_priority(index, 1.0)
             updated = np.concatenate([call.args[1] for call in update.call_args_list])
             assert updated.tolist() == batch["ids"].ravel().tolist()
+
+
+def test_joined_batches_and_copies_of_added_indexes_reach_their_steps(path):
+    torch = extra("torch")
+    with dr.open(path, "a", capacity=300) as store:
+        buffer = buffer_on(store, selector=dr.Prioritized(), seed=0)
+        buffer.extend(steps(range(300), ids=[0] * 300))
+        for first in range(300, 600, 10):
+            both = torch.cat([buffer.sample(32), buffer.sample(32)])
+            added = buffer.extend(steps(range(first, first + 10), ids=[0] * 10))
+            with mock.patch.object(dr.Sampler, "update_priorities", autospec=True) as update:
+                for index in (both["index"], added.clone()):
+                    buffer.update_priority(index, 1.0)
+            updated = [call.args[1].tolist() for call in update.call_args_list]
+            assert updated == [both["ids"].tolist(), buffer[added]["ids"].tolist()]
 
 
 def test_a_seed_and_a_state_repeat_the_draws(store):

@@ -1,7 +1,7 @@
 """For TorchRL: a replay buffer on a store, and a storage that only reads one.
 
 `storage.py` draws, `layout.py` maps keys to columns, `joining.py` finds each row's episode, and
-`buffer.py` puts the three together.
+`buffer.py` puts the three together. `index_meanings.py` leads priorities back to their steps.
 """
 
 from diskreplay._util import extras

@@ -1,7 +1,5 @@
 """A read-only TorchRL storage over a store."""
 
-import collections
-import dataclasses
 import json
 from functools import partial
 from pathlib import Path
@@ -15,6 +13,7 @@ from torchrl import data
 from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import ReadOnlyError, UsageError
+from diskreplay.integrations.torchrl.index_meanings import IndexMeanings
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.episodes import Episodes
 from diskreplay.sampling.read_ahead import Batch
@@ -29,29 +28,7 @@ _AT_ROOT = {"obs": "observation", "actions": "action"}
 _IN_NEXT = {"rewards": "reward", "terminateds": "terminated", "truncateds": "truncated"}
 # TorchRL needs a limit, and only writing would use it.
 _ANY_SIZE = 2**62
-# Priorities may come back by index after so many more draws, while evictions shift the indexes.
-_DRAWS_REMEMBERED = 64
 _STATE_FILE = "sampler.json"
-
-
-@dataclasses.dataclass
-class _Draw:
-    """A prioritized draw, or an `extend`: the steps that its indexes meant."""
-
-    indexes: Array
-    ids: Array
-    is_updated: bool = False
-
-    def has_all(self, indexes: Array) -> bool:
-        """Whether it drew each of these. One look rules most draws out."""
-        has_first = not len(indexes) or indexes[0] in self.indexes
-        return has_first and bool(np.isin(indexes, self.indexes).all())
-
-    def ids_of(self, indexes: Array) -> Array:
-        """-1 for an index that it lacks."""
-        order = self.indexes.argsort()
-        rows = order[self.indexes.searchsorted(indexes, sorter=order) % len(order)]
-        return np.where(self.indexes[rows] == indexes, self.ids[rows], -1)
 
 
 class SamplerStorage(data.Storage):
@@ -75,12 +52,7 @@ class SamplerStorage(data.Storage):
         self._sampler = sampler
         # The indexes of the last draw, and its batch, which was read before they could shift.
         self._drawn: tuple[Any, dict[str, Any]] | None = None
-        # Newest first.
-        self._recent: collections.deque[_Draw] = collections.deque(maxlen=_DRAWS_REMEMBERED)
-        # The arrays of indexes that the last calls of `extend` returned, and what they meant.
-        self._added: collections.deque[tuple[Array, _Draw]] = collections.deque(
-            maxlen=_DRAWS_REMEMBERED
-        )
+        self._meanings = IndexMeanings()
         self._buffers: list[Any] = []
         super().__init__(_ANY_SIZE)
 
@@ -171,7 +143,7 @@ class SamplerStorage(data.Storage):
                 batch = batcher.sample(drawable, batch_size, None)
                 index = torch.from_numpy(drawable.ranks_of(*drawable.find(batch["ids"])[:2]))
             if batcher.is_prioritized:
-                self._recent.appendleft(_Draw(index.numpy().copy(), batch["ids"].copy()))
+                self._meanings.note_draw(index.numpy(), batch["ids"].copy())
             return index, batch, self._spans(drawable, batch["ids"])
 
         index, batch, spans = batcher.read(draw)
@@ -189,7 +161,7 @@ class SamplerStorage(data.Storage):
             slice_rows, timesteps, is_drawable = drawable.find(ids)
             indexes = drawable.ranks_of(slice_rows[is_drawable], timesteps[is_drawable])
             if batcher.is_prioritized and len(indexes):
-                self._added.appendleft((indexes, _Draw(indexes.copy(), ids[is_drawable])))
+                self._meanings.note_extend(indexes, ids[is_drawable])
             return indexes
 
         return torch.from_numpy(batcher.read(find))
@@ -219,55 +191,22 @@ class SamplerStorage(data.Storage):
         greatest = errors.new_zeros(len(distinct))
         greatest.scatter_reduce_(0, rows, errors[mask], "amax", include_self=False)
         self._sampler.update_priorities(distinct, greatest)
+        self._meanings.note_update((ids[:, 0] if ids.ndim > 1 else ids).cpu().numpy())
 
     def _update_by_index(self, index: Any, priority: Any) -> None:
-        ids = self._ids_meant_by(torch.as_tensor(index).cpu().reshape(-1).numpy())
+        indexes = torch.as_tensor(index).cpu().reshape(-1).numpy()
+        if not len(indexes):
+            return
+        batcher = batcher_of(self._sampler)
+        present_ids = partial(batcher.read, batcher.ids_at)
+        if indexes.dtype == bool:
+            ids = present_ids(np.flatnonzero(indexes))
+        else:
+            ids = self._meanings.ids_of(indexes, present_ids)
         priority = torch.as_tensor(priority).reshape(-1)
         self._sampler.update_priorities(
             ids, priority.expand(len(ids)) if len(priority) == 1 else priority
         )
-
-    def _ids_meant_by(self, indexes: Array) -> Array:
-        """Indexes from recent draws mean the steps that were drawn, wherever those are now."""
-        # A full table gives every `extend` the same indexes, so only the very array tells which.
-        for returned, added in list(self._added):
-            if np.may_share_memory(returned, indexes) and added.has_all(indexes):
-                return added.ids_of(indexes)
-        for draw in list(self._recent):
-            if np.array_equal(draw.indexes, indexes):
-                draw.is_updated = True
-                return draw.ids
-        batcher, draws = batcher_of(self._sampler), self._draws_of(indexes)
-        meanings = [draw.ids_of(indexes) for draw in draws]
-        extends = [added for _, added in list(self._added) if added.has_all(indexes)]
-        if draws and draws[0].has_all(indexes):  # Then only a copy of a whole tensor is in doubt.
-            extends = [added for added in extends if np.array_equal(added.indexes, indexes)]
-        if extends or not draws:
-            meanings.append(batcher.read(batcher.ids_at, indexes))
-        ids: Array = np.max(meanings, axis=0)
-        is_unclear = np.any([(found >= 0) & (found != ids) for found in meanings], axis=0)
-        if is_unclear.any():
-            raise UsageError(
-                f"Index {indexes[is_unclear][0]} has meant several steps since recent batches, as "
-                "steps were evicted. No priority was changed. Use "
-                "update_tensordict_priority(batch), or the sampler's update_priorities with 'ids'."
-            )
-        for draw in draws:
-            draw.is_updated |= bool(np.isin(draw.indexes, indexes).any())
-        return ids
-
-    def _draws_of(self, indexes: Array) -> list[_Draw]:
-        """Return the recent draws that may have given these indexes; none unless they had all.
-
-        One draw is likelier than several, and one that awaits its priorities than another.
-        """
-        recent = list(self._recent)
-        if whole := [draw for draw in recent if draw.has_all(indexes)]:
-            return [draw for draw in whole if not draw.is_updated] or whole[:1]
-        for draws in ([draw for draw in recent if not draw.is_updated], recent):
-            if draws and np.isin(indexes, np.concatenate([draw.indexes for draw in draws])).all():
-                return draws
-        return []
 
     def _spans(self, drawable: DrawableSteps, ids: Array) -> Batch:
         """Return the key that tells TorchRL's losses how many steps each transition spans."""
