@@ -1,5 +1,6 @@
 """`DiskReplayBuffer`, filled by the real TorchRL's collectors."""
 
+import contextlib
 import functools
 import itertools
 import pickle
@@ -568,6 +569,27 @@ def test_joined_batches_and_copies_of_added_indexes_reach_their_steps(path):
                     buffer.update_priority(index, 1.0)
             updated = [call.args[1].tolist() for call in update.call_args_list]
             assert updated == [both["ids"].tolist(), buffer[added]["ids"].tolist()]
+
+
+@pytest.mark.parametrize("view", [dr.Transitions(), dr.Windows(4)], ids=["steps", "windows"])
+@pytest.mark.parametrize("size", [1, 32, 96])
+def test_parts_of_joined_batches_reach_their_steps_or_are_refused(path, view, size):
+    torch, updates = extra("torch"), 0
+    with dr.open(path, "a", capacity=300) as store:
+        buffer = buffer_on(store, view, selector=dr.Prioritized(), seed=0)
+        buffer.extend(steps(range(300), ids=[0] * 300))
+        buffer.sample(32)  # Its priorities never come back.
+        for first in range(300, 360, 20):
+            buffer.extend(steps(range(first, first + 10), ids=[0] * 10))
+            both = torch.cat([buffer.sample(48), buffer.sample(48)])
+            buffer.extend(steps(range(first + 10, first + 20), ids=[0] * 10))
+            for part in both.split(size):
+                spy = mock.patch.object(dr.Sampler, "update_priorities", autospec=True)
+                with spy as update, contextlib.suppress(dr.errors.UsageError):
+                    buffer.update_priority(part["index"], 1.0)
+                    assert update.call_args.args[1].tolist() == part["ids"].ravel().tolist()
+                    updates += 1
+    assert updates >= 3
 
 
 def test_a_seed_and_a_state_repeat_the_draws(store):

@@ -6,10 +6,11 @@ The first rule that fits decides:
 |---|---|
 | The tensor that a call returned, or a view of it | That call's steps |
 | Those of one or more draws, whole and in order | Those draws' steps |
-| All among one draw's | That draw's steps, unless a later `extend` also returned them all |
-| Any others | The steps that have them now, unless draws that await priorities had them all |
+| All among one draw's | Its steps, unless a later `extend` or a waiting draw had them all too |
+| Any others | The steps that have them now, unless waiting draws had them all |
 
-Where "unless" holds and the steps differ, nothing is updated.
+A draw is *waiting* until all its priorities have come back. Where "unless" holds
+and the steps differ, nothing is updated.
 """
 
 import collections
@@ -32,7 +33,12 @@ class _Call:
     returned: Array
     indexes: Array
     ids: Array
-    is_updated: bool = False
+    # For each index, whether its priority has yet to come back.
+    is_waiting: Array
+
+    def note_updated(self, indexes: Array) -> None:
+        """Priorities have come back for these."""
+        self.is_waiting &= ~np.isin(self.indexes, indexes)
 
     def has_all(self, indexes: Array) -> bool:
         """Whether it gave each of these. One look rules most calls out."""
@@ -65,7 +71,7 @@ class IndexMeanings:
         """A draw's priorities have come back by its ids."""
         for draw in list(self._draws):
             if np.array_equal(draw.ids, ids):
-                draw.is_updated = True
+                draw.is_waiting[:] = False
                 return
 
     def ids_of(self, indexes: Array, present_ids: Callable[[Array], Array]) -> Array:
@@ -73,29 +79,30 @@ class IndexMeanings:
         draws, extends = list(self._draws), list(self._extends)
         for call in (*draws, *extends):
             if np.may_share_memory(call.returned, indexes) and call.has_all(indexes):
-                call.is_updated = True
+                call.note_updated(indexes)
                 return call.ids_of(indexes)
         if sources := _joined_draws(indexes, draws):
             ids = np.concatenate([draw.ids for draw in sources])
         elif whole := [draw for draw in draws if draw.has_all(indexes)]:
-            sources = [draw for draw in whole if not draw.is_updated] or whole[:1]
+            sources = [whole[0], *(draw for draw in whole[1:] if draw.is_waiting.any())]
             meanings = [draw.ids_of(indexes) for draw in sources]
             later = [call for call in extends if call.number > sources[-1].number]
             if any(call.has_all(indexes) for call in later):
                 meanings.append(present_ids(indexes))
             ids = _only_meaning(indexes, meanings)
         else:
-            waiting = [draw.ids_of(indexes) for draw in draws if not draw.is_updated]
+            waiting = [draw.ids_of(indexes) for draw in draws if draw.is_waiting.any()]
             had_all = bool(waiting) and (np.max(waiting, axis=0) >= 0).all()
             return _only_meaning(indexes, [present_ids(indexes), *(waiting if had_all else ())])
         for draw in sources:
-            draw.is_updated = True
+            draw.note_updated(indexes)
         return ids
 
     def _note(self, calls: collections.deque[_Call], indexes: Array, ids: Array) -> None:
         self._call_count += 1
         if len(indexes):
-            calls.appendleft(_Call(self._call_count, indexes, indexes.copy(), ids))
+            is_waiting = np.ones(len(indexes), bool)
+            calls.appendleft(_Call(self._call_count, indexes, indexes.copy(), ids, is_waiting))
 
 
 def _joined_draws(indexes: Array, draws: list[_Call]) -> list[_Call]:

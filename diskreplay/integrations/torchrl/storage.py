@@ -194,15 +194,18 @@ class SamplerStorage(data.Storage):
         self._meanings.note_update((ids[:, 0] if ids.ndim > 1 else ids).cpu().numpy())
 
     def _update_by_index(self, index: Any, priority: Any) -> None:
-        indexes = torch.as_tensor(index).cpu().reshape(-1).numpy()
-        if not len(indexes):
+        given = torch.as_tensor(index).cpu().numpy()
+        if not given.size:
             return
+        # A window has its index at each of its steps.
+        is_repeated = given.ndim == 2 and given.dtype != bool and (given == given[:, :1]).all()
+        indexes = given[:, 0] if is_repeated else given.reshape(-1)
         batcher = batcher_of(self._sampler)
         present_ids = partial(batcher.read, batcher.ids_at)
         if indexes.dtype == bool:
             ids = present_ids(np.flatnonzero(indexes))
         else:
-            ids = self._meanings.ids_of(indexes, present_ids)
+            ids = self._meanings.ids_of(indexes, present_ids).repeat(given.size // len(indexes))
         priority = torch.as_tensor(priority).reshape(-1)
         self._sampler.update_priorities(
             ids, priority.expand(len(ids)) if len(priority) == 1 else priority
