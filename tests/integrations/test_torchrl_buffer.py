@@ -286,6 +286,14 @@ def test_a_second_collector_does_not_continue_the_first_in_a_grid_world(store, c
     assert caplog.text.count("give the environment a StepCounter") == (not has_counter)
 
 
+def test_whole_episodes_refuse_a_batch_that_may_follow_a_reset(store):
+    buffer, zeros = buffer_on(store, dr.Episodes()), np.zeros(1, np.int64)
+    buffer.extend(steps(zeros, zeros, zeros, zeros))
+    with pytest.raises(dr.SchemaError, match="Give the environment a StepCounter"):
+        buffer.extend(steps(zeros, zeros, zeros + 1, zeros))
+    assert (len(store), len(buffer)) == (1, 0)
+
+
 def test_one_collectors_episodes_in_a_grid_world_are_whole_once_one_has_ended(store):
     buffer = buffer_on(store, dr.Transitions(n_step=3))
     zeros = np.zeros(1, np.int64)

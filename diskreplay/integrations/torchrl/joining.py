@@ -21,6 +21,7 @@ import numpy as np
 
 from diskreplay._runtime.lifecycle import log
 from diskreplay._util.arrays import Array
+from diskreplay.errors import SchemaError
 from diskreplay.segment.schema import NEXT_OBS, OBS, TERMINATEDS, TRUNCATEDS
 from diskreplay.store.handle import Handle
 
@@ -35,10 +36,13 @@ _FEWEST_IN_A_VECTOR = 3
 
 
 class Joiner:
-    """Adds batches to a table, and remembers their tails."""
+    """Adds batches to a table, and remembers their tails.
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    With `needs_whole_episodes`, it refuses a batch that may or may not follow a reset.
+    """
+
+    def __init__(self, handle: Handle, *, needs_whole_episodes: bool) -> None:
+        self._handle, self._needs_whole_episodes = handle, needs_whole_episodes
         self._first_stream = self._next_stream = handle.writer().new_streams()
         # Streams whose last episode has finished.
         self._idle_streams: list[int] = []
@@ -108,11 +112,15 @@ class Joiner:
         try:
             ids = self._write(columns, runs)
         except BaseException:
-            self._tails.clear()  # They may be ahead of what the store has.
-            self._lowest_ended_id = math.inf
+            self._forget_tails()
             raise
         self._idle_streams += finished
         return ids
+
+    def _forget_tails(self) -> None:
+        """After a batch that was not added, they may be ahead of what the store has."""
+        self._tails.clear()
+        self._lowest_ended_id = math.inf
 
     def _is_reused(self, traj_id: int, first_obs: int) -> bool:
         """Whether the id is known, and none of its episodes led to this observation."""
@@ -142,6 +150,13 @@ class Joiner:
             self._starts.move_to_end(first_obs)
             if len(self._starts) > _REMEMBERED:
                 self._starts.popitem(last=False)
+        elif not is_no_reset and self._needs_whole_episodes:
+            self._forget_tails()
+            raise SchemaError(
+                "DiskReplayBuffer cannot tell whether this batch continues an episode or follows a "
+                "reset, and Episodes() would draw a part as a whole one. Nothing was added. Give "
+                "the environment a StepCounter, and use a new table."
+            )
         elif not is_no_reset and not self._has_warned:
             self._has_warned = True
             log.warning(
