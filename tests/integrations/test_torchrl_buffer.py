@@ -275,7 +275,8 @@ def test_equal_observations_alone_join_nothing(store, batches, right):
 
 @pytest.mark.parametrize("has_counter", [False, True])
 def test_a_second_collector_does_not_continue_the_first_in_a_grid_world(store, caplog, has_counter):
-    envs, buffer = extra("torchrl.envs"), buffer_on(store, dr.Transitions(n_step=3))
+    view = dr.Transitions(n_step=3 if has_counter else 1)
+    envs, buffer = extra("torchrl.envs"), buffer_on(store, view)
     env = envs.GymEnv("FrozenLake-v1", is_slippery=False, categorical_action_encoding=True)
     env = envs.TransformedEnv(env, envs.StepCounter()) if has_counter else env
     into_the_wall = extra("tensordict.nn").TensorDictModule(env.action_spec.zero, [], ["action"])
@@ -286,12 +287,15 @@ def test_a_second_collector_does_not_continue_the_first_in_a_grid_world(store, c
     assert caplog.text.count("give the environment a StepCounter") == (not has_counter)
 
 
-def test_whole_episodes_refuse_a_batch_that_may_follow_a_reset(store):
-    buffer, zeros = buffer_on(store, dr.Episodes()), np.zeros(1, np.int64)
+@pytest.mark.parametrize(
+    ("view", "drawable"), [(dr.Episodes(), 0), (dr.Windows(2), 1), (dr.Transitions(n_step=3), 1)]
+)
+def test_views_of_several_steps_refuse_a_batch_that_may_follow_a_reset(store, view, drawable):
+    buffer, zeros = buffer_on(store, view), np.zeros(1, np.int64)
     buffer.extend(steps(zeros, zeros, zeros, zeros))
     with pytest.raises(dr.SchemaError, match="Give the environment a StepCounter"):
         buffer.extend(steps(zeros, zeros, zeros + 1, zeros))
-    assert (len(store), len(buffer)) == (1, 0)
+    assert (len(store), len(buffer)) == (1, drawable)
 
 
 def test_one_collectors_episodes_in_a_grid_world_are_whole_once_one_has_ended(store):

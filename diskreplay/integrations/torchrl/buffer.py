@@ -143,8 +143,7 @@ class _TableStorage(SamplerStorage):
     def add_batch(self, batch: Any, priority_key: Any) -> Any:
         """See `DiskReplayBuffer.extend`."""
         handle = handle_of(self.store)
-        is_whole = isinstance(batcher_of(self._sampler).view, Episodes)
-        self._joiner = self._joiner or Joiner(handle, needs_whole_episodes=is_whole)
+        self._joiner = self._joiner or Joiner(handle, reads_several_steps=self._reads_several_steps)
         rows = Rows(batch)
         has_ids = _TRAJ_IDS in rows.arrays
         labels = _labels(rows, batch)

@@ -38,11 +38,11 @@ _FEWEST_IN_A_VECTOR = 3
 class Joiner:
     """Adds batches to a table, and remembers their tails.
 
-    With `needs_whole_episodes`, it refuses a batch that may or may not follow a reset.
+    If the buffer's view `reads_several_steps`, it refuses a batch that may or may not follow a reset.
     """
 
-    def __init__(self, handle: Handle, *, needs_whole_episodes: bool) -> None:
-        self._handle, self._needs_whole_episodes = handle, needs_whole_episodes
+    def __init__(self, handle: Handle, *, reads_several_steps: bool) -> None:
+        self._handle, self._reads_several_steps = handle, reads_several_steps
         self._first_stream = self._next_stream = handle.writer().new_streams()
         # Streams whose last episode has finished.
         self._idle_streams: list[int] = []
@@ -150,19 +150,19 @@ class Joiner:
             self._starts.move_to_end(first_obs)
             if len(self._starts) > _REMEMBERED:
                 self._starts.popitem(last=False)
-        elif not is_no_reset and self._needs_whole_episodes:
+        elif not is_no_reset and self._reads_several_steps:
             self._forget_tails()
             raise SchemaError(
                 "DiskReplayBuffer cannot tell whether this batch continues an episode or follows a "
-                "reset, and Episodes() would draw a part as a whole one. Nothing was added. Give "
+                "reset, and its view reads several steps of an episode. Nothing was added. Give "
                 "the environment a StepCounter, and use a new table."
             )
         elif not is_no_reset and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "DiskReplayBuffer cannot tell whether a batch continues an episode or follows a "
-                "reset. It leaves such episodes unfinished, so n-step transitions and windows stop "
-                "there. To have them joined, give the environment a StepCounter."
+                "reset. It stores every step and draws it as given, but marks such episodes as "
+                "unfinished. To have them joined, give the environment a StepCounter."
             )
         if len(tails) < _TAILS_OF_A_LABEL:
             return None
