@@ -83,6 +83,14 @@ def rows_of(tree: Any, rows: Any) -> Any:
     return mapped(lambda leaf: leaf[rows], tree)
 
 
+def rows_of_dicts(columns: Mapping[str, Any], rows: Any) -> dict[str, Any]:
+    """Like `rows_of` for dicts alone, without the checks that would slow down a short add."""
+    return {
+        name: rows_of_dicts(part, rows) if isinstance(part, dict) else part[rows]
+        for name, part in columns.items()
+    }
+
+
 def _structure(tree: Any) -> object:
     """Return a value that is equal for trees whose top levels match."""
     if isinstance(tree, Mapping):

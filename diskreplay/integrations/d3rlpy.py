@@ -281,7 +281,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
 
 
 def _refuse_unsupported(store: Store, obs_keys: Sequence[Keys]) -> None:
-    """d3rlpy would train on some of these without a word."""
+    """Raise for a table that d3rlpy cannot take, or would silently train on wrongly."""
     schema, space = store.schema, store.environment.get("action_space", {})
     misnamed_columns.refuse_for_zero_rewards(schema)
     if others := [shown_path(keys) for keys in obs_keys if keys[0] != "obs"]:

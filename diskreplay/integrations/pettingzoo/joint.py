@@ -29,7 +29,7 @@ class _Moment(NamedTuple):
 
 
 class JointTable:
-    """The table of a `ParallelRecorder` with `joint=True`. Its methods are `PolicyTables`' too.
+    """The table of a `ParallelRecorder` with `joint=True`. `PolicyTables` has the same methods.
 
     Attributes:
         agents: The agents that are in the game. It is empty while nothing is being recorded.
@@ -90,7 +90,7 @@ class JointTable:
             self._begin_episode(remaining, observations, game, meta)
             return
         acting, before = set(self.agents), self._moment
-        # A time limit leaves an agent's next observation a value, though the agent acts no more.
+        # A truncated agent acts no more, but learners still bootstrap from its next observation.
         survivors = {*remaining, *(agent for agent in acting if not terminations.get(agent))}
         after = self._observed(remaining, observations, is_terminal=not survivors)
         more = {

@@ -69,7 +69,7 @@ class DiskOfflineData(OfflineData):
         options = dict(self.config.input_read_method_kwargs)
         episodes = options.pop("episodes", None)
         store, seed = open_store(self.path, **options), np.random.randint(2**31)
-        # If the config has an environment, the second are the spaces of a whole vector of them.
+        # If the config has an environment, INPUT_ENV_SPACES are those of the vector environment.
         env_spaces = self.spaces.get(INPUT_ENV_SINGLE_SPACES, self.spaces[INPUT_ENV_SPACES])
         return partial(_Feed, store, episodes, seed, *env_spaces)
 

@@ -203,7 +203,7 @@ class DiskReplayBuffer(BufferPriorities, buffers.ReplayBuffer):
             columns = layout.as_recorded(columns, infos, self._layout)
         pos, full = (self.pos + 1) % self.buffer_size, self.full
         if self.n_envs == 1:
-            self.store.add_step(_first_rows(columns))
+            self.store.add_step(nested.rows_of_dicts(columns, 0))
         else:
             self.store.add_vector_step(columns)
         self.pos, self.full = pos, full or pos == 0
@@ -575,11 +575,4 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
         "_n_steps": view.n_step,
         "_gamma": view.gamma,
         "place": {"path": origin, "resume": False, "shared": False, "open_options": options},
-    }
-
-
-def _first_rows(columns: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _first_rows(part) if isinstance(part, dict) else part[0]
-        for name, part in columns.items()
     }

@@ -75,7 +75,7 @@ class IndexMeanings:
                 return
 
     def ids_of(self, indexes: Array, present_ids: Callable[[Array], Array]) -> Array:
-        """Return the steps that one or more indexes mean. `present_ids` tells who has them now."""
+        """Return the steps that one or more indexes mean. `present_ids` looks indexes up now."""
         draws, extends = list(self._draws), list(self._extends)
         for call in (*draws, *extends):
             if np.may_share_memory(call.returned, indexes) and call.has_all(indexes):

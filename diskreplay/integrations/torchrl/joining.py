@@ -21,6 +21,7 @@ import numpy as np
 
 from diskreplay._runtime.lifecycle import log
 from diskreplay._util.arrays import Array
+from diskreplay._util.nested import rows_of_dicts
 from diskreplay.errors import SchemaError
 from diskreplay.segment.schema import NEXT_OBS, OBS, TERMINATEDS, TRUNCATEDS
 from diskreplay.store.handle import Handle
@@ -38,7 +39,7 @@ _FEWEST_IN_A_VECTOR = 3
 class Joiner:
     """Adds batches to a table, and remembers their tails.
 
-    If the buffer's view `reads_several_steps`, it refuses a batch that may or may not follow a reset.
+    If the view `reads_several_steps`, a batch that may or may not follow a reset is refused.
     """
 
     def __init__(self, handle: Handle, *, reads_several_steps: bool) -> None:
@@ -118,7 +119,7 @@ class Joiner:
         return ids
 
     def _forget_tails(self) -> None:
-        """After a batch that was not added, they may be ahead of what the store has."""
+        """After a batch that was not added, the tails may be ahead of what the store has."""
         self._tails.clear()
         self._lowest_ended_id = math.inf
 
@@ -178,28 +179,22 @@ class Joiner:
         if longest >= max(_SHORTEST_ADD_OF_LARGE_OBS if is_large else _SHORTEST_ADD, len(runs)):
             for stream, run in runs.items():
                 rows = np.array(run)
-                ids[rows] = writer.add(_rows_of(columns, rows), stream)
+                ids[rows] = writer.add(rows_of_dicts(columns, rows), stream)
         elif len(runs) < max(_FEWEST_IN_A_VECTOR, width / 16):
             for stream, run in runs.items():
                 for row in run:
-                    ids[row] = writer.add_step(_rows_of(columns, row), stream)
+                    ids[row] = writer.add_step(rows_of_dicts(columns, row), stream)
         else:
             # Each vector step is over all our streams, since those of a stage must not overlap.
             streams = range(self._first_stream, self._next_stream)
             by_stream = [runs.get(stream, ()) for stream in streams]
             grid = np.array(list(itertools.zip_longest(*by_stream, fillvalue=-1)))
             for rows, skip in zip(grid, grid < 0, strict=True):
-                step_ids = writer.add_vector_step(_rows_of(columns, rows), skip, self._first_stream)
+                step_ids = writer.add_vector_step(
+                    rows_of_dicts(columns, rows), skip, self._first_stream
+                )
                 ids[rows[~skip]] = step_ids[~skip]
         return ids
-
-
-def _rows_of(columns: Mapping[str, Any], rows: Array | int) -> dict[str, Any]:
-    """Like `nested.rows_of`, without the checks that would take most of a short add's time."""
-    return {
-        name: _rows_of(part, rows) if type(part) is dict else part[rows]
-        for name, part in columns.items()
-    }
 
 
 def _leaves(obs: Any) -> list[Array]:
